@@ -1,0 +1,1 @@
+"""What every method shares: the driver loop, results, batching and derivatives."""

@@ -1,0 +1,108 @@
+"""Arithmetic on arrays and pytrees."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+PyTree = Any
+T = TypeVar("T")
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A dataclass field that belongs to the pytree's structure and not to its leaves."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def epsilon(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)
+
+
+def pick(condition: Array, if_true: Any, if_false: Any) -> Array:
+    """`jnp.where` without its nested `jit`, which a loop with a hundred choices pays for in tracing time."""
+    dtype = jnp.result_type(if_true, if_false)
+    shape = np.broadcast_shapes(np.shape(condition), np.shape(if_true), np.shape(if_false))
+
+    def fit(value: Any, dtype: Any) -> Array:
+        if not isinstance(value, Array):
+            value = np.asarray(value, dtype)
+        elif value.dtype != dtype:
+            value = lax.convert_element_type(value, dtype)
+        if value.shape == shape:
+            return value
+        return lax.broadcast_in_dim(value, shape, range(len(shape) - value.ndim, len(shape)))
+
+    condition = fit(condition, bool) if np.ndim(condition) else condition
+    return lax.select(condition, fit(if_true, dtype), fit(if_false, dtype))
+
+
+def select(condition: Array, if_true: T, if_false: T) -> T:
+    """Choose between two pytrees of one structure."""
+    return jax.tree.map(lambda a, b: a if a is b else pick(condition, a, b), if_true, if_false)
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
+
+
+def ratio(numerator: Any, denominator: Array, otherwise: Any = 0) -> Array:
+    """A quotient that is `otherwise` where the denominator is zero, and has a finite derivative there."""
+    zero = denominator == 0
+    return pick(zero, otherwise, numerator / pick(zero, 1, denominator))
+
+
+def largest(vector: Array) -> Array:
+    return jnp.max(jnp.abs(vector), axis=0)
+
+
+def norm(vector: Array) -> Array:
+    """The Euclidean norm, safe from overflow and underflow in the squares."""
+    scale = largest(vector)
+    return scale * jnp.sqrt(jnp.sum(jnp.square(ratio(vector, scale))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a pytree maps to one real vector. A complex leaf takes two entries for each element."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tree: PyTree) -> Self:
+        leaves, structure = jax.tree.flatten(tree)
+        dtypes = tuple(jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves)
+        return cls(structure, tuple(leaf.shape for leaf in leaves), dtypes)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(s) * (2 if t.kind == "c" else 1) for s, t in zip(self.shapes, self.dtypes)]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def dtype(self) -> Any:
+        return np.result_type(*(jnp.finfo(dtype).dtype for dtype in self.dtypes))
+
+    def flatten(self, tree: PyTree) -> Array:
+        parts = []
+        for leaf, dtype in zip(self.structure.flatten_up_to(tree), self.dtypes):
+            parts += [jnp.real(leaf), jnp.imag(leaf)] if dtype.kind == "c" else [leaf]
+        return jnp.concatenate([jnp.ravel(part).astype(self.dtype) for part in parts])
+
+    def unflatten(self, vector: Array) -> PyTree:
+        leaves = []
+        for end, size, shape, dtype in zip(itertools.accumulate(self.sizes), self.sizes, self.shapes, self.dtypes):
+            part = vector[end - size : end]
+            if dtype.kind == "c":
+                part = lax.complex(part[: size // 2], part[size // 2 :])
+            leaves.append(part.reshape(shape).astype(dtype))
+        return self.structure.unflatten(leaves)

@@ -1,0 +1,119 @@
+"""Turning what users hold into arrays, or into an error that names the argument."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_lab.core.arrays import PyTree
+
+_LARGEST_HOST_CHECK = 2**16
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_number_list(value: Any) -> bool:
+    """Whether `value` is a list, perhaps nested, of scalars."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(
+            isinstance(item, numbers.Number) or getattr(item, "shape", None) == () or is_number_list(item)
+            for item in value
+        )
+    )
+
+
+def as_array(name: str, value: Any) -> Any:
+    """`value` as a numeric array. Host data stays on the host, where checking it is cheap."""
+    if isinstance(value, Array):
+        return value
+    if hasattr(value, "todense"):
+        raise TypeError(f"{name} is a sparse matrix. Pass it dense or, to cg, as a function that multiplies by it.")
+    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+        return jnp.asarray(value)
+    try:
+        if np.ma.isMaskedArray(value):
+            value = value.astype(np.result_type(value, 1.0)).filled(np.nan)
+        elif hasattr(value, "to_numpy") and value.to_numpy().dtype == object:
+            value = value.to_numpy(dtype=float, na_value=np.nan)
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must hold numbers, but got {type(value).__name__} of dtype {array.dtype}.")
+    return array
+
+
+def as_float(name: str, value: Any) -> Any:
+    """`value` as an array of at least single precision. Integers take JAX's default float."""
+    array = as_array(name, value)
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+        dtype = jax.dtypes.canonicalize_dtype(np.float32 if array.dtype.itemsize < 4 else array.dtype)
+    else:
+        dtype = jax.dtypes.canonicalize_dtype(float)
+    return array if array.dtype == dtype and not getattr(array, "weak_type", False) else array.astype(dtype)
+
+
+def as_float_tree(name: str, tree: PyTree) -> PyTree:
+    """A pytree of finite float arrays with at least one element."""
+    tree = jax.tree.map(lambda leaf: as_float(name, leaf), tree, is_leaf=is_number_list)
+    leaves = jax.tree.leaves(tree)
+    if not any(leaf.size for leaf in leaves):
+        raise ValueError(f"{name} is empty.")
+    for leaf in leaves:
+        require_finite(name, leaf)
+    return tree
+
+
+@jax.jit
+def _finite_on_device(array: Array) -> Array:
+    return jnp.all(jnp.isfinite(array))
+
+
+def known_nonfinite(array: Any) -> bool:
+    """Whether `array` is concrete and holds a NaN or an infinity."""
+    if is_traced(array):
+        return False
+    if isinstance(array, np.ndarray) or array.size <= _LARGEST_HOST_CHECK:
+        return not np.isfinite(np.asarray(array)).all()
+    with jax.ensure_compile_time_eval():
+        return not _finite_on_device(array)
+
+
+def require_finite(name: str, array: Any) -> None:
+    if known_nonfinite(array):
+        raise ValueError(f"{name} holds NaN or infinity (as {array.dtype}).")
+
+
+def require_count(name: str, value: Any, least: int) -> None:
+    """Require a Python integer, for a setting that fixes a shape."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer, but got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, but got {value}.")
+
+
+def require_same_shapes(name: str, tree: PyTree, reference_name: str, reference: PyTree) -> None:
+    def describe(tree: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, [np.shape(leaf) for leaf in leaves]
+
+    if describe(tree) != describe(reference):
+        raise ValueError(
+            f"{name} must have the structure and shapes of {reference_name}, "
+            f"{jax.tree.map(np.shape, reference)}, but has {jax.tree.map(np.shape, tree)}."
+        )
+
+
+def restored(state: Any, fresh: Any) -> Any:
+    """The user's `state` in the dtypes of `fresh`, a state for this problem and solver."""
+    if type(state) is not type(fresh):
+        raise TypeError(f"state must be the {type(fresh).__name__} of an earlier result, not {type(state).__name__}.")
+    require_same_shapes("state", state, "a state for this problem and solver", fresh)
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, fresh)

@@ -1,0 +1,71 @@
+"""Compiling a whole loop as one CPU kernel.
+
+XLA runs each operation in a loop as a kernel of its own, and on small arrays the dispatch costs more than
+the arithmetic. It compiles the very smallest loops whole, by marking a call with an attribute. We set the
+same mark on larger ones. The code generator behind it lacks some operations and fails to compile them, so
+a program is marked only if it keeps to those listed here, on a release where the list has been tested.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.staging import equations
+
+T = TypeVar("T")
+
+_FIRST_UNTESTED_RELEASE = (0, 13)
+_SUPPORTED = frozenset(
+    """
+    abs add add_any and broadcast_in_dim clamp concatenate cond convert_element_type copy cos custom_jvp_call
+    div dynamic_slice dynamic_update_slice eq exp exp2 expm1 floor ge gt integer_pow iota is_finite jit le log
+    log1p logistic lt max min mul ne neg not or pad pow rem reshape rev round rsqrt scan select_n sign sin
+    slice split sqrt square squeeze stack stop_gradient sub tanh transpose unstack while xor
+    bitcast_convert_type platform_index reduce_precision
+    """.split()
+)
+_REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
+_DTYPES = frozenset(map(np.dtype, ("bool", "int32", "int64", "uint32", "uint64", "float32", "float64")))
+# XLA hands larger reductions, and products of two matrices, to a library that such a kernel cannot call.
+_MAX_REDUCTION = 1024
+# Beyond this size, an operation gains more from threads than from saved dispatch.
+_MAX_ELEMENTS = 2**19
+
+
+def as_one_kernel(function: Callable[..., T], schedule: Schedule) -> Callable[..., T]:
+    """`function`, compiled as one kernel if it can be. The result must not be vmapped or differentiated."""
+    # With several devices, the compiler may put collectives anywhere.
+    if not schedule.whole_loop_kernels or jax.device_count() > 1 or jax.__version_info__ >= _FIRST_UNTESTED_RELEASE:
+        return function
+
+    def marked(*args: Any) -> T:
+        compiled = jax.jit(function)
+        outputs = compiled(*args)
+        if all(map(_is_supported, equations(compiled.trace(*args).jaxpr.jaxpr))):
+            return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
+        return outputs
+
+    return marked
+
+
+def _is_supported(equation: Any) -> bool:
+    name = equation.primitive.name
+    operands = [var.aval for var in equation.invars]
+    arrays = operands + [var.aval for var in equation.outvars]
+    if not all(getattr(a, "dtype", None) in _DTYPES and a.size <= _MAX_ELEMENTS for a in arrays):
+        return False
+    if name in _REDUCTIONS:
+        return operands[0].size <= _MAX_REDUCTION
+    if name == "dot_general":
+        summed, batch = equation.params["dimension_numbers"]
+        kept = [
+            math.prod(n for axis, n in enumerate(operand.shape) if axis not in (*summed[i], *batch[i]))
+            for i, operand in enumerate(operands)
+        ]
+        return min(kept) == 1 and not batch[0]
+    return name in _SUPPORTED

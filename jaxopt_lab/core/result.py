@@ -1,0 +1,141 @@
+"""What a solve returns."""
+
+import dataclasses
+import enum
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxopt_lab.core.arrays import Layout, PyTree
+
+
+class Status(enum.IntEnum):
+    """Why a run ended. `CONVERGED` and `COMPLETED` are the successes."""
+
+    # Users store these numbers, so they never change.
+    CONVERGED = 0
+    COMPLETED = 1
+    MAX_STEPS = 2
+    STALLED = 3
+    NONFINITE = 4
+    INDEFINITE = 5
+    INFEASIBLE = 6
+    UNBOUNDED = 7
+    DEGENERATE = 8
+
+    @property
+    def message(self) -> str:
+        """What happened, and what to try."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.CONVERGED: "The optimality test passed at x.",
+    Status.COMPLETED: "Every requested step ran and nothing was tested. Set tol above 0 to test the answer.",
+    Status.MAX_STEPS: "The step limit came before the tolerance. Raise max_steps, or resume from state.",
+    Status.STALLED: (
+        "No further progress was possible before the tolerance was met. Loosen tol or use float64, "
+        "and check that the problem is smooth and its derivatives are right."
+    ),
+    Status.NONFINITE: "A NaN or infinity arose. Check the data, and start where the function is finite.",
+    Status.INDEFINITE: (
+        "A direction of zero or negative curvature was met. "
+        "Check that the matrix and the preconditioner are positive definite."
+    ),
+    Status.INFEASIBLE: "No point satisfies the constraints. Look for constraints that contradict each other.",
+    Status.UNBOUNDED: "The objective falls without limit. Check its sign, or add a penalty that bounds it.",
+    Status.DEGENERATE: (
+        "The fit is finite but is not a proper maximum of the likelihood. "
+        "Use fewer components or more restarts, and drop constant or redundant columns."
+    ),
+}
+
+
+class SolveError(RuntimeError):
+    """Raised by `Result.check` when a problem did not succeed."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class History:
+    """A run step by step. Entry 0 is the start, and entries past `num_steps` are NaN."""
+
+    value: Array
+    error: Array
+    x: PyTree = None
+
+
+def unflattened(history: History | None, layout: Layout) -> History | None:
+    """`history`, with its flat iterates in the user's structure."""
+    if history is None or history.x is None:
+        return history
+    return dataclasses.replace(history, x=jax.vmap(layout.unflatten)(history.x))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Result:
+    """The outcome of a solve, or of a batch of solves with one entry per problem.
+
+    Attributes:
+        x: The solution, or the point reached.
+        value: The objective at `x`.
+        error: The measure of optimality at `x` that `tol` bounds.
+        status: A `Status`, held as an integer array.
+        num_steps: Whole iterations taken by this call.
+        num_evals: Evaluations of the function, products with the matrix, or passes over the data.
+        aux: The function's second output at `x`, under `has_aux`.
+        history: A `History`, when asked for.
+        state: What to pass as `state=` to resume.
+    """
+
+    x: PyTree
+    value: Array
+    error: Array
+    status: Array
+    num_steps: Array
+    num_evals: Array
+    aux: PyTree = None
+    history: History | None = None
+    state: Any = None
+
+    @property
+    def success(self) -> Array:
+        """Whether each problem succeeded. Works under `jit`."""
+        return self.status <= int(Status.COMPLETED)
+
+    @property
+    def message(self) -> str:
+        """What happened and what to try, with one line for each status in a batch."""
+        counts = self._counts()
+        if np.ndim(self.status) == 0:
+            (status,) = counts
+            return f"{status.name} after {self.num_steps} steps, error {self.error:.2e}. {status.message}"
+        total = np.size(self.status)
+        return "\n".join(f"{n} of {total} {status.name}. {status.message}" for status, n in counts.items())
+
+    def check(self) -> Self:
+        """Return this result if every problem succeeded, and raise `SolveError` otherwise."""
+        if max(self._counts(), default=Status.CONVERGED) > Status.COMPLETED:
+            raise SolveError(self.message)
+        return self
+
+    def _counts(self) -> dict[Status, int]:
+        if isinstance(self.status, jax.core.Tracer):
+            raise TypeError("message and check() need concrete values. Under jit or vmap, use success or status.")
+        return {Status(code): int(n) for code, n in zip(*np.unique(np.asarray(self.status), return_counts=True))}
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        concrete = isinstance(self.status, Array | np.ndarray | np.integer)
+        if not concrete or isinstance(self.status, jax.core.Tracer):
+            return f"{name}(status={self.status!r})"
+        if self.status.ndim:
+            counts = "".join(f", {n} {status.name}" for status, n in self._counts().items())
+            return f"{name}({self.status.size} problems{counts})"
+        return (
+            f"{name}({Status(int(self.status)).name}, value={self.value:.7g}, error={self.error:.1e}, "
+            f"num_steps={self.num_steps}, num_evals={self.num_evals})"
+        )

@@ -1,0 +1,84 @@
+"""Every choice that depends on the platform. None of them changes an answer beyond rounding."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """How work is cut up for one kind of device."""
+
+    # A batch of problems runs in tiles, each to its own end. Work on one tile should fit in `tile_bytes`.
+    tile_bytes: int
+    max_tile: int
+    # What one chunk of `jl.batch` may hold.
+    batch_bytes: int
+    # EM reads the data in chunks of rows, whose temporaries should fit in `chunk_bytes`.
+    chunk_bytes: int
+    max_chunk_rows: int
+    # Loop trips between two tests for the end. On a GPU each test is a round trip to the host.
+    trips_per_test: int
+    # CG systems up to this size run `interleaved_tile` at a time, one in each lane of the vector registers.
+    max_interleaved_size: int
+    interleaved_tile: int
+    # Below this size, a CG matrix may be padded to a width that suits the vector registers.
+    max_padded_size: int
+    # Matrices up to this size are factored by array arithmetic, which beats one library call for each.
+    max_array_factor_size: int
+    # Whether a small loop may be compiled as a single kernel.
+    whole_loop_kernels: bool
+
+
+CPU = Schedule(
+    tile_bytes=2**20,
+    max_tile=256,
+    batch_bytes=2**26,
+    chunk_bytes=2**22,
+    max_chunk_rows=4096,
+    trips_per_test=1,
+    max_interleaved_size=32,
+    interleaved_tile=32,
+    max_padded_size=256,
+    max_array_factor_size=96,
+    whole_loop_kernels=True,
+)
+
+# Sized from the hardware's limits. No GPU has timed these values.
+GPU = Schedule(
+    tile_bytes=2**31,
+    max_tile=2**20,
+    batch_bytes=2**32,
+    chunk_bytes=2**29,
+    max_chunk_rows=2**20,
+    trips_per_test=4,
+    max_interleaved_size=0,
+    interleaved_tile=0,
+    max_padded_size=0,
+    max_array_factor_size=8,
+    whole_loop_kernels=False,
+)
+
+_forced: contextvars.ContextVar[Schedule | None] = contextvars.ContextVar("schedule", default=None)
+
+
+def current_schedule() -> Schedule:
+    """The schedule for JAX's default device.
+
+    It is read while tracing. `lax.platform_dependent` would trace every solver once for each platform.
+    """
+    device = jax.config.jax_default_device or jax.default_backend()
+    return _forced.get() or (CPU if getattr(device, "platform", device) == "cpu" else GPU)
+
+
+@contextlib.contextmanager
+def use_schedule(schedule: Schedule) -> Iterator[None]:
+    """Trace under `schedule` whatever the device: to tune it, or to export a program for another platform."""
+    token = _forced.set(schedule)
+    try:
+        yield
+    finally:
+        _forced.reset(token)

@@ -1,0 +1,142 @@
+"""Tracing a user's function once, and passing it around as a pytree."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+
+from jaxopt_lab.core.arrays import PyTree, static
+from jaxopt_lab.core.captures import snapshot
+from jaxopt_lab.core.inputs import as_array, is_number_list, is_traced
+from jaxopt_lab.core.precision import ASKING_SLOWS_CPU, by_platform
+from jaxopt_lab.core.schedule import current_schedule
+
+_CACHE_SIZE = 128
+_DYNAMIC = object()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A traced function. It compares by identity, so it is a cheap key for `jit`."""
+
+    jaxpr: Any
+    output: PyTree  # of shapes and dtypes
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """`x -> f(x, *args)`, whose leaves are the arrays in `args` and those that `f` closes over.
+
+    With nothing hidden in a closure, `jit` reuses its compilation, and our own batching and derivative
+    rules see every value that the answer depends on.
+    """
+
+    constants: list[Any]
+    operands: list[Any]
+    program: Program = static()
+
+    def __call__(self, x: PyTree) -> PyTree:
+        outputs = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(x), *self.operands)
+        return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
+
+    @property
+    def temporary_bytes(self) -> int:
+        """The size of the largest array that one evaluation makes."""
+        made = (var.aval for equation in equations(self.program.jaxpr) for var in equation.outvars)
+        return max((byte_size(aval) for aval in made if hasattr(aval, "dtype")), default=0)
+
+
+def byte_size(tree: PyTree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """The equations of a jaxpr and of those nested in it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+_cache: collections.OrderedDict[Any, tuple[Program, list[Any], dict[Any, Any]]] = collections.OrderedDict()
+
+
+def stage(f: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = (), *, precise: bool = True) -> Staged:
+    """Trace `f(x, *args)`, or reuse an earlier trace if only the values of `x` and `args` differ.
+
+    Args:
+        f: The function. If it is a pytree, its arrays count as arguments.
+        x: Arrays, or shapes and dtypes.
+        args: Numbers and arrays are traced; strings, booleans and other objects are not.
+        precise: Ask for full-precision products, unless the user has chosen a precision.
+    """
+    x_leaves, x_structure = jax.tree.flatten(x)
+    leaves, structure = jax.tree.flatten((f, args), is_leaf=is_number_list)
+    operands = [_as_operand(leaf) for leaf in leaves if _is_operand(leaf)]
+    fixed = tuple(_DYNAMIC if _is_operand(leaf) else leaf for leaf in leaves)
+    precision = jax.config.jax_default_matmul_precision
+    precise = precise and precision is None
+
+    def flat(*inputs: Any) -> PyTree:
+        traced = iter(inputs[len(x_leaves) :])
+        f, args = structure.unflatten(next(traced) if leaf is _DYNAMIC else leaf for leaf in fixed)
+        return f(x_structure.unflatten(inputs[: len(x_leaves)]), *args)
+
+    types = tuple(map(jax.typeof, x_leaves + operands))
+    settings = (precise, precision, jax.config.jax_enable_x64, current_schedule())
+    key = (x_structure, structure, tuple(map(_identity, fixed)), types, settings)
+    surroundings = _surroundings(fixed)
+    entry = _cache.pop(key, None)
+    if entry is None or any(surroundings.get(path) != token for path, token in entry[2].items()):
+        closed, output = _trace(flat, x_leaves + operands, precise)
+        # What tracing itself changed, such as a counter of calls, is not an input.
+        read = {path: token for path, token in _surroundings(fixed).items() if surroundings.get(path) == token}
+        entry = (Program(closed.jaxpr, output), list(closed.consts), read)
+    program, constants, _ = entry
+    if not any(map(is_traced, constants)):
+        _cache[key] = entry
+        if len(_cache) > _CACHE_SIZE:
+            _cache.popitem(last=False)
+    return Staged(constants, operands, program)
+
+
+def _trace(function: Callable[..., PyTree], inputs: list[Any], precise: bool) -> tuple[Any, PyTree]:
+    trace = jax.make_jaxpr(function, return_shape=True)
+    if not precise:
+        return trace(*inputs)
+    with jax.default_matmul_precision("highest"):
+        closed, output = trace(*inputs)
+    if ASKING_SLOWS_CPU and any("precision" in equation.params for equation in equations(closed.jaxpr)):
+        plain, exact = jaxpr_as_fun(trace(*inputs)[0]), jaxpr_as_fun(closed)
+        closed = jax.make_jaxpr(lambda *inputs: by_platform(lambda: plain(*inputs), lambda: exact(*inputs)))(*inputs)
+    return closed, output
+
+
+def _surroundings(fixed: tuple[Any, ...]) -> dict[Any, Any]:
+    return {(i, path): token for i, leaf in enumerate(fixed) for path, token in snapshot(leaf).items()}
+
+
+def _is_operand(leaf: Any) -> bool:
+    if isinstance(leaf, bool | str | type):
+        return False
+    return isinstance(leaf, int | float | complex | list) or hasattr(leaf, "__array__") or is_traced(leaf)
+
+
+def _as_operand(leaf: Any) -> Any:
+    # A Python scalar stays weakly typed, so that it does not widen float32 arithmetic.
+    return leaf if isinstance(leaf, int | float | complex | Array | np.generic) else as_array("args", leaf)
+
+
+def _identity(leaf: Any) -> Any:
+    try:
+        hash(leaf)
+    except TypeError:
+        return id(leaf)  # the snapshot holds the object, and notices another with the same id
+    return leaf

@@ -1,0 +1,99 @@
+"""Running a batch in tiles, so that each tile stays in cache and stops when its own problems are done."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.schedule import Schedule
+
+T = TypeVar("T")
+Batched = Callable[[int, PyTree, PyTree], PyTree]  # (size, which leaves are mapped, operands) -> outputs
+
+
+def tile_size(problem_bytes: int, schedule: Schedule) -> int:
+    return max(1, min(schedule.max_tile, schedule.tile_bytes // max(problem_bytes, 1)))
+
+
+def even_split(size: int, limit: int) -> tuple[int, int]:
+    """The fewest equal parts of at most `limit` that cover `size`, as (count, length)."""
+    count = max(1, -(-size // limit))
+    return count, -(-size // count)
+
+
+def axes_of(mapped: PyTree) -> PyTree:
+    return jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)
+
+
+def with_batching(single: Callable[[PyTree], T], batched: Batched) -> Callable[[PyTree], T]:
+    """`single`, with `batched` standing in for it under `jax.vmap`. Neither may close over traced values."""
+    function = custom_vmap(single)
+
+    @function.def_vmap
+    def rule(size: int, in_batched: list[PyTree], operands: PyTree) -> tuple[PyTree, PyTree]:
+        outputs = batched(size, in_batched[0], operands)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return function
+
+
+def map_tiles(solve_tile: Callable[[PyTree], T], tile: int | None, size: int, mapped: PyTree, operands: PyTree) -> T:
+    """Apply `solve_tile` to `tile` problems at a time or, given None, to each problem with no batch axis."""
+    if tile is not None and tile >= size:
+        return solve_tile(operands)
+    length = tile or 1
+
+    def solve_from(start: Array) -> T:
+        # Slicing in place spares a padded copy of the input. The last tile overlaps the one before it.
+        def cut(is_mapped: bool, leaf: Array) -> Array:
+            if not is_mapped:
+                return leaf
+            piece = lax.dynamic_slice_in_dim(leaf, start, length)
+            return piece if tile else piece[0]
+
+        return solve_tile(jax.tree.map(cut, mapped, operands))
+
+    def join(tiles: Array) -> Array:
+        whole = tiles.reshape(len(tiles) * length, *tiles.shape[2:])
+        overlap = len(whole) - size
+        return jnp.concatenate([whole[:-length], whole[len(whole) - length + overlap :]]) if overlap else whole
+
+    outputs = lax.map(solve_from, jnp.arange(0, size, length))
+    return jax.tree.map(join, outputs) if tile else outputs
+
+
+def tiled(
+    solve: Callable[[PyTree], T], tile: int, finish: Callable[[Any], Any] = lambda function: function
+) -> Callable[[PyTree], T]:
+    """`solve`, set to take about `tile` problems at a time under any nest of `jax.vmap`.
+
+    `finish` wraps the function that finally runs, which no further `vmap` will see.
+    """
+
+    def batched(size: int, mapped: PyTree, operands: PyTree) -> T:
+        if tile == 1 and size:
+            return map_tiles(tiled(solve, 1, finish), None, size, mapped, operands)
+        _, length = even_split(size, tile)
+        together = jax.vmap(solve, (axes_of(mapped),))
+        return map_tiles(tiled(together, max(1, tile // max(length, 1)), finish), length, size, mapped, operands)
+
+    return with_batching(finish(solve), batched)
+
+
+def batch_maximum(value: Array) -> Array:
+    """`value` itself or, under `jax.vmap`, its maximum over the batch. A `cond` on it runs only one branch."""
+    return _batch_maximum(lax.stop_gradient(value))
+
+
+@custom_vmap
+def _batch_maximum(value: Array) -> Array:
+    return value
+
+
+@_batch_maximum.def_vmap
+def _reduce_batch(size: int, in_batched: list[bool], value: Array) -> tuple[Array, bool]:
+    return _batch_maximum(jnp.max(value, axis=0, initial=0) if in_batched[0] else value), False

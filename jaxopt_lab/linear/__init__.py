@@ -1,0 +1,1 @@
+"""Linear systems and small dense factorizations."""

@@ -1,0 +1,186 @@
+"""The conjugate gradient iteration.
+
+Vectors lie along axis 0. A second axis, if there is one, holds independent systems.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_lab.core.arrays import PyTree, epsilon, largest, pick, ratio, select
+from jaxopt_lab.core.loop import Controls, Report, drive, first_failure, repeat
+from jaxopt_lab.core.precision import einsum
+from jaxopt_lab.core.result import Result, Status
+
+Linear = Callable[[Array], Array]
+# Restarts that fail to lower the true residual, before rounding is taken to be the limit.
+_MAX_MISSES = 3
+
+
+class CGState(NamedTuple):
+    """Where a solve stopped. `residual` and `direction` are flat, and divided by the scale of `b`."""
+
+    x: PyTree
+    residual: Array
+    direction: Array
+    weighted: Array  # r'Mr
+
+
+class _Iterate(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    squared: Array  # r'r
+    weighted: Array  # r'Mr, or -1 once a direction has shown no positive curvature
+
+
+class _Carry(NamedTuple):
+    iterate: _Iterate
+    checking: Array  # the next trip recomputes the residual from x
+    best: Array  # the least true r'r that a restart has found
+    misses: Array
+
+
+def blank_state(x: Array) -> CGState:
+    return CGState(x, jnp.zeros_like(x), jnp.zeros_like(x), jnp.zeros(x.shape[1:], x.dtype))
+
+
+def cg_controls(
+    size: int, dtype: Any, tol: Any = None, max_steps: Any = None, history: bool | str = False, progress: bool = False
+) -> Controls:
+    return Controls.of(
+        tol,
+        max_steps,
+        history,
+        progress,
+        dtype=dtype,
+        default_tol=default_tol(dtype),
+        floor_tol=epsilon(dtype) ** (1 / 3),
+        default_steps=20 * size + 100,
+    )
+
+
+def default_tol(dtype: Any) -> float:
+    return 1e-5 if dtype == np.float32 else 1e-10
+
+
+def conjugate_gradient(
+    product: Linear, b: Array, start: CGState | None, preconditioner: Linear | None, controls: Controls
+) -> Result:
+    """Solve `product(x) = b`.
+
+    Trips take turns. One runs the recurrence until it claims the tolerance, and the next checks the claim
+    against the true residual. Only a check can end the run. Both go through one call of `product`.
+    """
+    eps = epsilon(b.dtype)
+    # A power of two scales exactly, and keeps squares in range whatever the size of b.
+    scale = _power_of_two(largest(b))
+    b = b / scale
+    b_squared = _dot(b, b)
+    zero, no = jnp.zeros_like(b_squared), jnp.zeros(b_squared.shape, bool)
+    target = jnp.maximum(controls.tol, eps) ** 2 * b_squared
+    watched = bool(controls.history_length or controls.progress)
+    trips = 1 if watched else controls.schedule.trips_per_test
+
+    def value_of(iterate: _Iterate) -> Array:
+        return -0.5 * _dot(iterate.x, b + iterate.residual) * scale * scale
+
+    def trip(carry: _Carry, num_steps: Array) -> tuple[_Carry, Report]:
+        old, checking = carry.iterate, carry.checking
+        allowed = controls.max_steps - num_steps
+        limit = pick(checking, 1, jnp.minimum(allowed, 1) if watched else allowed)
+        # One step of length 1 along x, from the residual b, gives b - Ax.
+        begin = old._replace(residual=pick(checking, b, old.residual), direction=pick(checking, old.x, old.direction))
+        new, count = _recur(product, preconditioner, begin, checking, limit, target, trips)
+        new = new._replace(x=pick(checking, old.x, new.x))
+        broke_down = (new.weighted <= 0) & (new.squared > 0)
+        indefinite = checking & (broke_down | (old.weighted < 0))
+        steps = pick(checking, 0, count)
+
+        # A check that agrees with the recurrence leaves it alone, so stopping and resuming change nothing.
+        agrees = (new.squared < 2 * old.squared) & (old.squared < 2 * new.squared) & (old.squared > eps**2 * b_squared)
+        restart = checking & ~agrees
+        misses = carry.misses + (restart & (new.squared > 0.5 * carry.best))
+        report = Report(
+            x=new.x * scale,
+            value=value_of(new),
+            error=jnp.sqrt(ratio(new.squared, b_squared, new.squared)),
+            steps=steps,
+            at_rest=checking,
+            verified=checking,
+            exhausted=restart & (misses >= _MAX_MISSES),
+            failure=first_failure(
+                (checking & ~jnp.isfinite(new.squared), Status.NONFINITE), (indefinite, Status.INDEFINITE)
+            ),
+            evaluations=count,
+        )
+        going_on = (new.squared > target) & ~broke_down & (steps < allowed)
+        best = pick(restart, jnp.minimum(carry.best, new.squared), carry.best)
+        return _Carry(select(checking & agrees, old, new), ~checking & ~going_on, best, misses), report
+
+    if start is None and preconditioner is None and not watched:
+        # From zero the residual is b, with no need to check.
+        iterate, checking = _Iterate(jnp.zeros_like(b), b, b, b_squared, b_squared), no
+    else:
+        x, residual, direction, weighted = start or blank_state(jnp.zeros_like(b))
+        iterate = _Iterate(pick(b_squared == 0, 0, x / scale), residual, direction, _dot(residual, residual), weighted)
+        checking = ~no
+    outer = dataclasses.replace(controls, schedule=dataclasses.replace(controls.schedule, trips_per_test=1))
+    carry, result = drive(trip, _Carry(iterate, checking, zero + jnp.inf, no.astype(np.int32)), outer, b, zero)
+    x = carry.iterate.x * scale
+    status = pick(jnp.isfinite(largest(x)), result.status, np.int32(Status.NONFINITE))
+    # After a breakdown the state is left blank, so that a later solve can resume from x alone.
+    kept = CGState(x, carry.iterate.residual, carry.iterate.direction, carry.iterate.weighted)
+    state = select(kept.weighted > 0, kept, blank_state(x))
+    return dataclasses.replace(result, x=x, status=status, state=state)
+
+
+def _recur(
+    product: Linear,
+    preconditioner: Linear | None,
+    iterate: _Iterate,
+    checking: Array,
+    limit: Array,
+    target: Array,
+    trips: int,
+) -> tuple[_Iterate, Array]:
+    """Take at least one step and at most `limit`, stopping at `target`. Returns the number taken too.
+
+    A system that has stopped gets neutral coefficients, which costs less than selecting whole vectors.
+    """
+
+    def step(loop: tuple[_Iterate, Array, Array]) -> tuple[_Iterate, Array, Array]:
+        (x, residual, direction, squared, weighted), count, active = loop
+        image = product(direction)
+        curvature = _dot(direction, image)
+        breakdown = active & ~checking & (curvature <= 0) & (squared > 0)
+        moves = active & ~breakdown
+        length = pick(moves, pick(checking, 1, ratio(weighted, curvature)), 0)
+        x, residual = x + length * direction, residual - length * image
+        squared = _dot(residual, residual)
+        search = preconditioner(residual) if preconditioner else residual
+        new_weighted = _dot(residual, search) if preconditioner else squared
+        momentum = pick(moves, pick(checking, 0, ratio(new_weighted, weighted)), 1)
+        direction = moves.astype(x.dtype) * search + momentum * direction
+        weighted = pick(moves, new_weighted, pick(breakdown, -1, weighted))
+        count = count + moves
+        active = moves & (squared > target) & (weighted > 0) & (count < limit)
+        return _Iterate(x, residual, direction, squared, weighted), count, active
+
+    return repeat(step, lambda loop: loop[2], (iterate, jnp.zeros_like(limit), limit > 0), trips)[:2]
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return einsum("i,i", a, b) if a.ndim == 1 else jnp.sum(a * b, axis=0)
+
+
+def _power_of_two(size: Array) -> Array:
+    """The largest power of two that does not exceed `size`, and 1 for zero."""
+    info = jnp.finfo(size.dtype)
+    bits = lax.bitcast_convert_type(size, np.dtype(f"uint{info.bits}"))
+    power = lax.bitcast_convert_type(bits & ~np.array(2**info.nmant - 1, bits.dtype), size.dtype)
+    return pick(power == 0, 1, jnp.minimum(power, 1 / info.tiny))

@@ -1,0 +1,67 @@
+"""Newton's method."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_lab.core.arrays import largest, pick
+from jaxopt_lab.core.precision import einsum
+from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.tiles import batch_maximum
+from jaxopt_lab.linear.dense import equilibrate, inverse_cholesky
+from jaxopt_lab.smooth.objective import Objective, Point
+from jaxopt_lab.smooth.probes import sweep_radius
+from jaxopt_lab.smooth.solver import SmoothSolver, first_scale, require_dense_size
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Newton(SmoothSolver):
+    """Newton's method with a line search, on the exact Hessian, for up to 10,000 variables.
+
+    The direction is `-H^-1 g` where H is positive definite. Elsewhere each eigenvalue is replaced by its
+    absolute value, and the step also follows the most negative one, so it leaves saddles and maxima.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_lab as jl
+        >>> print(abs(jl.minimize(lambda x: x**4 / 4 - x**2 / 2, 0.0, jl.Newton()).x).round(3))
+        1.0
+
+    Reference:
+        Nocedal and Wright (2006), Numerical Optimization, section 3.4.
+    """
+
+    def blank_memory(self, x: Array) -> None:
+        require_dense_size(self, len(x))
+
+    def direction(self, memory: None, objective: Objective, point: Point, wanted: Array, schedule: Schedule) -> Array:
+        def compute() -> Array:
+            hessian, scale = equilibrate(objective.hessian(point.x))
+            gradient = scale * point.gradient
+            root = inverse_cholesky(hessian, schedule)
+            # A pivot at rounding level says nothing, and its inverse would swamp the step.
+            definite = jnp.max(root * root) < 1 / objective.eps
+            root = pick(definite, root, 0)
+            plain = -einsum("i,ij->j", einsum("ij,j->i", root, gradient), root)
+            radius = sweep_radius(point.x, objective.eps) / scale
+            modified = lax.cond(
+                batch_maximum(wanted & ~definite),
+                lambda: _modified_step(hessian, gradient, radius, objective.eps),
+                lambda: plain,
+            )
+            step = scale * pick(definite, plain, modified)
+            return pick(jnp.isfinite(largest(step)), step, -first_scale(point) * point.gradient)
+
+        return lax.cond(batch_maximum(wanted), compute, lambda: jnp.zeros_like(point.x))
+
+
+def _modified_step(hessian: Array, gradient: Array, radius: Array, eps: float) -> Array:
+    values, vectors = jnp.linalg.eigh(hessian)
+    slopes = einsum("i,ij->j", gradient, vectors)
+    noise = len(values) * eps * largest(values)
+    lengths = jnp.abs(slopes) / jnp.maximum(jnp.abs(values), noise)
+    escape = pick(values[0] < -(eps**0.5) * largest(values), 1 / largest(vectors[:, 0] / radius), 0)
+    lengths = lengths.at[0].max(escape)
+    return einsum("ij,j->i", vectors, pick(slopes > 0, -lengths, lengths))

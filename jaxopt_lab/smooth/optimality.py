@@ -1,0 +1,38 @@
+"""The measure of optimality for smooth problems, free of units.
+
+Given an estimate of the step that remains, two relative measures exist: the step against x, and the
+decrease it would bring against f (as a square root, to be of first order). Each can be fooled alone: the
+first by a large offset in x, and the second by one in f. And each is useless where its reference is zero.
+So a run goes on until their geometric mean is small, or until either falls to rounding level.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_lab.core.arrays import pick, ratio
+
+
+def default_tol(eps: float) -> float:
+    return eps ** (2 / 3)
+
+
+def floor_tol(eps: float) -> float:
+    return eps ** (1 / 3)
+
+
+def relative_step(x: Array, step: Array, reach: Array, eps: float) -> Array:
+    """The largest step relative to its coordinate. `reach` is how large each has been, capped at 1."""
+    return jnp.max(_at_most_one(jnp.abs(step), jnp.abs(x) + eps**0.5 * reach))
+
+
+def relative_decrease(decrease: Array, reference: Array) -> Array:
+    return jnp.sqrt(_at_most_one(jnp.abs(decrease), jnp.abs(reference)))
+
+
+def combined(in_x: Array, in_f: Array, eps: float) -> Array:
+    least = jnp.minimum(in_x, in_f)
+    return pick(least <= eps, least, jnp.sqrt(in_x * in_f))
+
+
+def _at_most_one(size: Array, reference: Array) -> Array:
+    return pick(size <= reference, ratio(size, reference), 1)
