@@ -26,7 +26,7 @@ _SUPPORTED = frozenset(
     div dynamic_slice dynamic_update_slice eq exp exp2 expm1 floor ge gt integer_pow iota is_finite jit le log
     log1p logistic lt max min mul ne neg not or pad pow rem reshape rev round rsqrt scan select_n sign sin
     slice split sqrt square squeeze stack stop_gradient sub tanh transpose unstack while xor
-    bitcast_convert_type platform_index reduce_precision
+    bitcast_convert_type platform_index reduce_precision custom_vmap_call
     """.split()
 )
 _REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})

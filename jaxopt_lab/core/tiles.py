@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.arrays import PyTree, select
 from jaxopt_lab.core.schedule import Schedule
 
 T = TypeVar("T")
@@ -82,6 +82,11 @@ def tiled(
         return map_tiles(tiled(together, max(1, tile // max(length, 1)), finish), length, size, mapped, operands)
 
     return with_batching(finish(solve), batched)
+
+
+def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` where `condition` holds. Unlike a `cond`, it is skipped if no problem in a batch needs it."""
+    return lax.cond(batch_maximum(condition), lambda: select(condition, compute(), otherwise), lambda: otherwise)
 
 
 def batch_maximum(value: Array) -> Array:

@@ -4,12 +4,12 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxopt_lab.core.arrays import largest, pick
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.core.tiles import batch_maximum
+from jaxopt_lab.core.tiles import when
 from jaxopt_lab.linear.dense import equilibrate, inverse_cholesky
 from jaxopt_lab.smooth.objective import Objective, Point
 from jaxopt_lab.smooth.probes import sweep_radius
@@ -46,15 +46,10 @@ class Newton(SmoothSolver):
             root = pick(definite, root, 0)
             plain = -einsum("i,ij->j", einsum("ij,j->i", root, gradient), root)
             radius = sweep_radius(point.x, objective.eps) / scale
-            modified = lax.cond(
-                batch_maximum(wanted & ~definite),
-                lambda: _modified_step(hessian, gradient, radius, objective.eps),
-                lambda: plain,
-            )
-            step = scale * pick(definite, plain, modified)
+            step = scale * when(wanted & ~definite, lambda: _modified_step(hessian, gradient, radius, objective.eps), plain)
             return pick(jnp.isfinite(largest(step)), step, -first_scale(point) * point.gradient)
 
-        return lax.cond(batch_maximum(wanted), compute, lambda: jnp.zeros_like(point.x))
+        return when(wanted, compute, jnp.zeros_like(point.x))
 
 
 def _modified_step(hessian: Array, gradient: Array, radius: Array, eps: float) -> Array:

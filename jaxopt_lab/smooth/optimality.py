@@ -9,11 +9,11 @@ So a run goes on until their geometric mean is small, or until either falls to r
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import pick, ratio
+from jaxopt_lab.core.arrays import pick
 
 
 def default_tol(eps: float) -> float:
-    return eps ** (2 / 3)
+    return eps**0.8
 
 
 def floor_tol(eps: float) -> float:
@@ -22,17 +22,13 @@ def floor_tol(eps: float) -> float:
 
 def relative_step(x: Array, step: Array, reach: Array, eps: float) -> Array:
     """The largest step relative to its coordinate. `reach` is how large each has been, capped at 1."""
-    return jnp.max(_at_most_one(jnp.abs(step), jnp.abs(x) + eps**0.5 * reach))
+    return jnp.max(jnp.abs(step) / (jnp.abs(x) + eps**0.5 * reach + jnp.finfo(x.dtype).tiny))
 
 
 def relative_decrease(decrease: Array, reference: Array) -> Array:
-    return jnp.sqrt(_at_most_one(jnp.abs(decrease), jnp.abs(reference)))
+    return jnp.sqrt(jnp.abs(decrease) / (jnp.abs(reference) + jnp.finfo(decrease.dtype).tiny))
 
 
 def combined(in_x: Array, in_f: Array, eps: float) -> Array:
     least = jnp.minimum(in_x, in_f)
-    return pick(least <= eps, least, jnp.sqrt(in_x * in_f))
-
-
-def _at_most_one(size: Array, reference: Array) -> Array:
-    return pick(size <= reference, ratio(size, reference), 1)
+    return pick(least <= eps, least, jnp.sqrt(jnp.minimum(in_x, 1) * jnp.minimum(in_f, 1)))

@@ -10,36 +10,39 @@ The gradient says nothing on a saddle or a maximum. The *sweep* looks there for 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import largest, pick, ratio
 
 # A smooth partial derivative can change by any multiple of itself. Across a kink it changes by about two.
-_CHANGE = 32
-_MAX_GROWTH = 2.0**12
-AUDIT_ROUNDS = 12
-SWEEP_ROUNDS = 12
+_CHANGE = 16
+# Offsets are in balance when no coordinate adds less than this to the curvature, beside the largest.
+_BALANCE = 1e-3
 
 
-class Audit(NamedTuple):
-    offset: Array  # the next probe, which is zero in the coordinates already measured
-    distance: Array  # of each coordinate from its own minimum, or a lower bound on it
+class Reading(NamedTuple):
+    """What one probe of the audit shows."""
+
+    diagonal: Array  # each coordinate's inverse curvature, or zero if unknown
+    measured: Array  # every partial derivative changed enough to be trusted
+    balanced: Array  # no coordinate's reading is swamped by the others' offsets
+    offset: Array  # the next probe, which mends both
 
 
-def begin_audit(x: Array, gradient: Array, step: Array, eps: float) -> Audit:
-    guess = jnp.maximum(pick(jnp.isfinite(step), jnp.abs(step), 0), eps * jnp.abs(x))
-    guess = pick(guess > 0, guess, eps * eps)
-    return Audit(-4 * _CHANGE * jnp.sign(gradient) * guess, jnp.zeros_like(x))
+def audit_offset(x: Array, gradient: Array, step: Array, eps: float) -> Array:
+    """Where to probe first, given an estimate of the step that remains."""
+    return -8 * _CHANGE * jnp.sign(gradient) * (jnp.abs(step) + eps * (jnp.abs(x) + eps**3))
 
 
-def continue_audit(audit: Audit, gradient: Array, probed: Array) -> Audit:
-    """Take in the gradient `probed` at the last offset."""
-    change = ratio(jnp.abs(probed - gradient), jnp.abs(gradient))
-    size = jnp.abs(audit.offset)
-    distance = pick(size > 0, size / jnp.maximum(change, 1), audit.distance)
-    growth = pick(change >= _CHANGE, 0, jnp.clip(ratio(4 * _CHANGE, change, jnp.inf), 4, _MAX_GROWTH))
-    return Audit(audit.offset * growth, distance)
+def read_audit(offset: Array, gradient: Array, probed: Array, eps: float) -> Reading:
+    size = jnp.abs(gradient)
+    change = jnp.maximum(jnp.abs(probed - gradient), eps**0.5 * size)
+    diagonal = ratio(jnp.abs(offset), change)
+    shortfall = ratio(_CHANGE * size, change)
+    energy = jnp.abs(offset) * change
+    imbalance = ratio(jnp.max(energy), energy)
+    growth = jnp.clip(jnp.maximum(4 * shortfall, jnp.sqrt(imbalance)), 1, eps**-0.5)
+    return Reading(diagonal, jnp.max(shortfall) <= 1, jnp.max(imbalance) <= 1 / _BALANCE, offset * growth)
 
 
 def sweep_radius(x: Array, eps: float) -> Array:
@@ -47,16 +50,18 @@ def sweep_radius(x: Array, eps: float) -> Array:
     return eps**0.25 * pick(x == 0, 1, jnp.abs(x))
 
 
-def first_sweep(size: int, dtype: np.dtype) -> Array:
-    """A fixed direction with no symmetry that a problem is likely to share."""
-    return jnp.sin(jnp.arange(1, size + 1, dtype=dtype) * 2.399963) + 0.1
+def sweep_offset(x: Array, gradient: Array, offset: Array, bent: Array, rounds: Array, eps: float) -> Array:
+    """Where to probe next, given that the gradient changed by `bent` at the last offset.
 
-
-def continue_sweep(direction: Array, bent: Array, rounds: Array) -> Array:
-    """The next direction, given `bent`, the change of gradient along the last. Both are in units of the radius.
-
-    The second probe mirrors the first. Later ones remove the part that curves up most.
+    The first probe has no symmetry that a problem is likely to share, and the second mirrors it. Each
+    later one removes the part that curves up most, and points downhill.
     """
-    bent = ratio(bent, largest(bent))
-    remainder = direction - ratio(jnp.sum(direction * bent), jnp.sum(bent * bent)) * bent
-    return pick(rounds == 1, -direction, ratio(remainder, largest(remainder)))
+    radius = sweep_radius(x, eps)
+    direction, bent = offset / radius, bent * radius
+    bent /= largest(bent)
+    remainder = direction - jnp.sum(direction * bent) / jnp.sum(bent * bent) * bent
+    first = jnp.arange(1, len(x) + 1, dtype=x.dtype) * 0.618034
+    first = first - jnp.floor(first) - 0.41
+    direction = pick((rounds > 1) & jnp.isfinite(remainder), remainder + eps * first, first)
+    offset = radius * direction / largest(direction)
+    return pick((jnp.sum(gradient * offset) > 0) ^ (rounds == 1), -offset, offset)

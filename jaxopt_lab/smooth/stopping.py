@@ -1,0 +1,181 @@
+"""Deciding, after each evaluation, whether a descent searches on, probes its point or ends.
+
+    search -> audit   when the solver claims the tolerance, or is stuck
+    audit  -> search  when it finds a lower value, or more distance than was claimed
+    audit  -> sweep   when it agrees, but the point may be a saddle
+    audit  -> end     when it agrees, or when the run is stuck for the second time at one value
+    sweep  -> search  when it finds a lower value, and otherwise the end
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_lab.core.arrays import norm, pick, ratio, select
+from jaxopt_lab.core.loop import Controls
+from jaxopt_lab.smooth import line_search, optimality, probes
+from jaxopt_lab.smooth.objective import Point
+
+SEARCH, AUDIT, SWEEP, END = np.arange(4, dtype=np.int32)
+# Steps that lower neither the value nor its predicted decrease, before a run counts as stuck.
+_PATIENCE = 12
+# A decrease within this factor of the rounding in f cannot be had.
+_NOISE_MARGIN = 16
+_AUDIT_ROUNDS = 10
+_SWEEP_ROUNDS = 12
+# Probes with no step between them. This bounds the loop whatever the function does.
+_MAX_PROBES = 64
+
+
+class Course(NamedTuple):
+    """What to do next, and why."""
+
+    mode: Array
+    direction: Array  # of the line search, or to the next probe
+    in_x: Array  # the relative size of `direction`
+    error: Array
+    decrease: Array  # that is thought to remain
+    rounds: Array  # of the present probe or, while searching, the steps without progress
+    probes: Array
+    record_value: Array
+    record_decrease: Array
+    stuck: Array
+    stuck_value: Array  # where the run was last stuck
+    passed: Array
+
+
+class Scene(NamedTuple):
+    """What one evaluation has shown."""
+
+    point: Point  # the best so far
+    trial: Point
+    finite: Array
+    step: Array  # the solver's, from `point`
+    reach: Array
+    arrived: Array  # a search has ended, or the run has just begun
+    length: Array  # of the step that arrived, or zero if it moved nothing
+    noise: Array  # seen in f
+    num_steps: Array
+
+
+def first_course(x: Array) -> Course:
+    zero, count, no = np.zeros((), x.dtype), np.int32(0), np.False_
+    return Course(SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, zero + np.inf, zero, no, zero + np.inf, no)
+
+
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    """One rule for each mode. Each returns the next course, and a diagonal to restart the solver from."""
+
+    controls: Controls
+    eps: float
+    by_gradient: bool
+
+    def searching(self, course: Course, scene: Scene) -> tuple[Course, Array]:
+        point, tol = scene.point, self.controls.tol
+        in_x, decrease, error = self._estimate(scene, scene.step)
+        progressed = point.value < course.record_value - line_search.rounding(point.value, self.eps)
+        progressed |= decrease < course.record_decrease / 2
+        idle = pick(progressed, 0, course.rounds + 1)
+        usable = (decrease >= 0) & (decrease < jnp.inf)
+        stuck = ~usable | (in_x == 0) | (scene.length == 0) | (idle >= _PATIENCE)
+        step = pick(usable, scene.step, 0)
+        claims = error <= tol
+        if self.by_gradient:
+            passed = claims & ~_may_be_saddle(scene)
+        else:
+            # The step just taken is measured, where the next is only predicted. It must be small too.
+            claims, passed = claims & (course.error * scene.length <= jnp.sqrt(tol)), course.passed
+        audit = (claims | stuck) & (tol != 0)
+        following = course._replace(
+            mode=pick(passed & audit, END, pick(audit, AUDIT, SEARCH)),
+            direction=pick(audit, probes.audit_offset(point.x, point.gradient, step, self.eps), step),
+            in_x=in_x,
+            error=error,
+            decrease=pick(usable, decrease, 0),
+            rounds=pick(audit, 0, idle),
+            probes=pick(scene.length > 0, 0, course.probes),
+            record_value=pick(progressed, point.value, course.record_value),
+            record_decrease=pick(progressed, decrease, course.record_decrease),
+            stuck=stuck,
+            passed=passed & audit,
+        )
+        return select(scene.arrived, following, course), jnp.zeros_like(step)
+
+    def auditing(self, course: Course, scene: Scene) -> tuple[Course, Array]:
+        point, eps = scene.point, self.eps
+        reading = probes.read_audit(course.direction, point.gradient, scene.trial.gradient, eps)
+        diagonal = pick(scene.finite, reading.diagonal, 0)
+        found = self._found_lower(scene)
+        measured = reading.measured & scene.finite
+        step = pick(found | ~scene.finite, course.direction, -diagonal * point.gradient)
+        in_x, decrease, error = self._estimate(scene, step)
+        decrease = jnp.maximum(decrease, course.decrease)
+
+        # What f would change by if each coordinate changed by its own size.
+        energy = jnp.sum(ratio(point.x, diagonal) * point.x)
+        noise = _NOISE_MARGIN * (scene.noise + line_search.rounding(point.value, eps) + 64 * eps * eps * energy)
+        futile = course.stuck & ~(point.value < course.stuck_value - noise)
+        if self.by_gradient:
+            passed = error <= self.controls.tol
+        else:
+            at_floor = futile & (decrease <= noise)
+            lenient = optimality.relative_decrease(decrease, jnp.abs(point.value) + energy)
+            error = jnp.maximum(error, pick(course.stuck, 0, course.error))
+            error = pick(at_floor, jnp.minimum(error, lenient), error)
+            passed = measured & (error <= pick(at_floor, self.controls.floor_tol, self.controls.tol))
+        again = scene.finite & (course.rounds < _AUDIT_ROUNDS) & ~(measured & (futile | reading.balanced))
+        # Where the rounding of x shows in the gradient, it may be hiding the floor of a narrow valley.
+        hidden = (in_x < 64 * eps) & (decrease > (64 * eps) ** 2 * jnp.abs(point.value)) & (decrease < 1e-3 * jnp.abs(point.value))
+        suspect = _may_be_saddle(scene) | (hidden & (not self.by_gradient))
+        mode = pick(passed, pick(suspect, SWEEP, END), pick(again, AUDIT, pick(futile, END, SEARCH)))
+        mode = pick(course.probes >= _MAX_PROBES, END, pick(found, SEARCH, mode))
+        following = course._replace(
+            mode=mode,
+            direction=pick(mode == AUDIT, reading.offset, pick(mode == SEARCH, step, 0)),
+            in_x=in_x,
+            error=pick(mode == AUDIT, course.error, error),
+            rounds=pick(mode == AUDIT, course.rounds + 1, 0),
+            probes=course.probes + 1,
+            record_decrease=decrease,
+            stuck_value=pick((mode == SEARCH) & course.stuck, point.value, course.stuck_value),
+            passed=passed & (mode == END),
+        )
+        return following, pick(diagonal > 0, diagonal, jnp.max(diagonal))
+
+    def sweeping(self, course: Course, scene: Scene) -> tuple[Course, Array]:
+        point = scene.point
+        found = self._found_lower(scene)
+        bent = scene.trial.gradient - point.gradient
+        offset = probes.sweep_offset(point.x, point.gradient, course.direction, bent, course.rounds, self.eps)
+        passed = ~found & (course.rounds >= _SWEEP_ROUNDS)
+        following = course._replace(
+            mode=pick(found, SEARCH, pick(passed, END, SWEEP)),
+            direction=pick(found, course.direction, offset),
+            in_x=jnp.ones_like(course.in_x),
+            error=course.error if self.by_gradient else pick(found, 1, course.error),
+            rounds=pick(found, 0, course.rounds + 1),
+            passed=passed,
+        )
+        return following, jnp.zeros_like(offset)
+
+    def _estimate(self, scene: Scene, step: Array) -> tuple[Array, Array, Array]:
+        """The relative size of `step`, the decrease that it promises, and the error if it is what remains."""
+        point = scene.point
+        in_x = optimality.relative_step(point.x, step, scene.reach, self.eps)
+        decrease = -jnp.sum(point.gradient * step)
+        if self.by_gradient:
+            return in_x, decrease, norm(point.gradient)
+        return in_x, decrease, optimality.combined(in_x, optimality.relative_decrease(decrease, point.value), self.eps)
+
+    def _found_lower(self, scene: Scene) -> Array:
+        value = scene.point.value
+        return scene.finite & (scene.trial.value < value - 2 * (scene.noise + line_search.rounding(value, self.eps)))
+
+
+def _may_be_saddle(scene: Scene) -> Array:
+    """A descent ends on a saddle only if it began there, or if symmetry held some coordinate still."""
+    return (scene.num_steps == 0) | (jnp.min(jnp.abs(scene.point.gradient)) == 0)
