@@ -11,9 +11,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxopt_lab.core.arrays import PyTree
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.staging import equations
 
@@ -37,18 +40,29 @@ _MAX_REDUCTION = 1024
 _MAX_ELEMENTS = 2**19
 
 
-def as_one_kernel(function: Callable[..., T], schedule: Schedule) -> Callable[..., T]:
-    """`function`, compiled as one kernel if it can be. The result must not be vmapped or differentiated."""
+def as_one_kernel(function: Callable[[PyTree], T], operands: PyTree, schedule: Schedule) -> Callable[[PyTree], T] | None:
+    """`function` as one kernel, for arguments like `operands`, or None if it cannot be one.
+
+    It may not close over arrays, and the result must not be vmapped or differentiated.
+    """
     # With several devices, the compiler may put collectives anywhere.
     if not schedule.whole_loop_kernels or jax.device_count() > 1 or jax.__version_info__ >= _FIRST_UNTESTED_RELEASE:
-        return function
+        return None
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(operands)
+    if not all(map(_is_supported, equations(closed.jaxpr))) or not all(a.size and a.dtype in _DTYPES for a in closed.in_avals):
+        return None
 
-    def marked(*args: Any) -> T:
-        compiled = jax.jit(function)
-        outputs = compiled(*args)
-        if all(map(_is_supported, equations(compiled.trace(*args).jaxpr.jaxpr))):
-            return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
-        return outputs
+    # XLA aborts on such a kernel if it has a parameter that nothing reads. So a witness reads them all,
+    # and a barrier keeps XLA from replacing a parameter by the constant that is passed for it.
+    @jax.jit
+    def kernel(constants: list[Array], leaves: list[Array]) -> tuple[list[Array], Array]:
+        firsts = [jnp.ravel(array)[0].astype(np.float32) for array in constants + leaves]
+        return jax.core.eval_jaxpr(closed.jaxpr, constants, *leaves), sum(firsts, jnp.float32(0))
+
+    def marked(operands: PyTree) -> T:
+        outputs, witness = kernel(*lax.optimization_barrier((list(closed.consts), jax.tree.leaves(operands))))
+        witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
+        return jax.tree.unflatten(jax.tree.structure(shapes), lax.optimization_barrier((outputs, witness))[0])
 
     return marked
 

@@ -62,11 +62,15 @@ class Controls:
         # A positive tolerance must not round to zero, which would switch the test off.
         tiny = jnp.finfo(dtype).tiny
         tol, floor_tol = ((t + (t > 0) * (t < tiny) * tiny) * np.ones((), dtype) for t in tols)
+        schedule = current_schedule()
+        if progress:
+            # One bar follows the whole batch.
+            schedule = dataclasses.replace(schedule, tile_bytes=2**62, max_tile=2**31, trips_per_test=1, max_interleaved_size=0, whole_loop_kernels=False)
         return cls(
             tol.astype(dtype),
             floor_tol.astype(dtype),
             max_steps.astype(np.int32),
-            current_schedule(),
+            schedule,
             int(max_steps) + 1 if history else 0,
             history == "x",
             bool(progress),
@@ -138,7 +142,7 @@ def drive(
         blank = History(tally.value, tally.error, x if controls.history_of_x else None)
         history = jax.tree.map(lambda a: jnp.full((controls.history_length, *a.shape), jnp.nan, a.dtype), blank)
     bar = ProgressBar() if controls.progress else None
-    trips = 1 if bar else controls.schedule.trips_per_test
+    trips = controls.schedule.trips_per_test
 
     def advance(loop: tuple[Carry, _Tally, Any]) -> tuple[Carry, _Tally, Any]:
         carry, tally, history = loop

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxopt_lab.core.arrays import PyTree, select
+from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.schedule import Schedule
 
 T = TypeVar("T")
@@ -66,22 +67,24 @@ def map_tiles(solve_tile: Callable[[PyTree], T], tile: int | None, size: int, ma
     return jax.tree.map(join, outputs) if tile else outputs
 
 
-def tiled(
-    solve: Callable[[PyTree], T], tile: int, finish: Callable[[Any], Any] = lambda function: function
-) -> Callable[[PyTree], T]:
-    """`solve`, set to take about `tile` problems at a time under any nest of `jax.vmap`.
-
-    `finish` wraps the function that finally runs, which no further `vmap` will see.
-    """
+def tiled(solve: Callable[[PyTree], T], tile: int) -> Callable[[PyTree], T]:
+    """`solve`, set to take about `tile` problems at a time under any nest of `jax.vmap`."""
 
     def batched(size: int, mapped: PyTree, operands: PyTree) -> T:
         if tile == 1 and size:
-            return map_tiles(tiled(solve, 1, finish), None, size, mapped, operands)
+            return map_tiles(tiled(solve, 1), None, size, mapped, operands)
         _, length = even_split(size, tile)
         together = jax.vmap(solve, (axes_of(mapped),))
-        return map_tiles(tiled(together, max(1, tile // max(length, 1)), finish), length, size, mapped, operands)
+        return map_tiles(tiled(together, max(1, tile // max(length, 1))), length, size, mapped, operands)
 
-    return with_batching(finish(solve), batched)
+    return with_batching(solve, batched)
+
+
+def run_tiled(solve: Callable[[PyTree], T], operands: PyTree, tile: int, schedule: Schedule) -> T:
+    """`solve(operands)`. Under `jax.vmap` it runs as a kernel for each problem if it can, and else in tiles."""
+    solve = jax.jit(solve)  # so that it is traced once
+    kernel = as_one_kernel(solve, operands, schedule)
+    return (tiled(kernel, 1) if kernel else tiled(solve, tile))(operands)
 
 
 def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:

@@ -14,7 +14,7 @@ from jaxopt_lab.core.loop import Controls
 from jaxopt_lab.core.precision import einsum, matmul
 from jaxopt_lab.core.result import Result
 from jaxopt_lab.core.staging import Staged, byte_size
-from jaxopt_lab.core.tiles import axes_of, even_split, map_tiles, tile_size, tiled, with_batching
+from jaxopt_lab.core.tiles import axes_of, even_split, map_tiles, run_tiled, tile_size, tiled, with_batching
 from jaxopt_lab.linear.recurrence import CGState, Linear, conjugate_gradient
 
 # The vectors that one system keeps alive during a step.
@@ -53,9 +53,10 @@ class System(NamedTuple):
 
 def solve_system(system: System) -> Result:
     """Run CG, in a way that `jax.vmap` turns into the fastest layout for the batch."""
-    return with_batching(as_one_kernel(_solve, system.controls.schedule), _solve_batch)(system)
+    return with_batching(as_one_kernel(_solve, system, system.controls.schedule) or _solve, _solve_batch)(system)
 
 
+@jax.jit
 def _solve(system: System) -> Result:
     product: Linear = system.operator
     n, padding = len(system.b), -len(system.b) % _COLUMN_BLOCK
@@ -78,17 +79,15 @@ def _solve_batch(size: int, mapped: System, system: System) -> Result:
         tile = max(tile, _MIN_SHARED_TILE)
     matrices = all(operator is None or operator.is_real_matrix for operator in operators)
     interleaved = n <= schedule.max_interleaved_size
-    one_kernel = functools.partial(as_one_kernel, schedule=schedule)
 
-    if controls.progress:
-        tile = size
-    elif matrices and (interleaved or not own_bytes) and size > 1 and not controls.history_length:
+    if matrices and (interleaved or not own_bytes) and size > 1 and not controls.history_length:
         tile = min(schedule.interleaved_tile, size) if interleaved else even_split(size, tile)[1]
         side_by_side = functools.partial(_solve_side_by_side, tile, interleaved, mapped)
-        return map_tiles(tiled(side_by_side, 1, one_kernel), tile, size, mapped, system)
-    elif matrices and own_bytes and schedule.whole_loop_kernels:
-        tile = 1  # alone in its kernel, a system keeps its matrix in the nearest cache and waits for no other
-    return jax.vmap(tiled(_solve, tile, one_kernel), (axes_of(mapped),))(system)
+        return map_tiles(lambda system: run_tiled(side_by_side, system, 1, schedule), tile, size, mapped, system)
+    # Alone in a kernel, a system keeps its own matrix in the nearest cache. A shared one is better read once a tile.
+    alone = own_bytes > byte_size(operators) - own_bytes * size
+    solve = (lambda system: run_tiled(_solve, system, tile, schedule)) if alone else tiled(_solve, tile)
+    return jax.vmap(solve, (axes_of(mapped),))(system)
 
 
 def _mapped_bytes(mapped: PyTree, tree: PyTree) -> int:

@@ -45,11 +45,15 @@ def descend(solver: SmoothSolver, objective: Objective, start: SmoothState, cont
         searching = (course.mode == SEARCH) & ~starting
 
         finest = eps / 2 / course.in_x
-        following, accepted, failed = line_search.advance(search, trial.value, slope, finest, eps)
         rise, falling = trial.value - old.value, searching & finite & (slope < 0)
-        runs_away = falling & (rise < 0) & ((largest(trial.x) > huge) | (trial.value < -huge * huge))
-        accepted = searching & accepted | runs_away
-        ended = accepted | searching & failed
+
+        def advance() -> tuple[line_search.Search, Array, Array, Array]:
+            following, accepted, failed = line_search.advance(search, trial.value, slope, finest, eps)
+            runs_away = falling & (rise < 0) & ((largest(trial.x) > huge) | (trial.value < -huge * huge))
+            return following, accepted | runs_away, accepted | runs_away | failed, runs_away
+
+        # As a branch, this is computed once. Otherwise the compiler copies it into everything that uses it.
+        following, accepted, ended, runs_away = lax.cond(searching, advance, lambda: (search, *[np.False_] * 3))
         point = select(accepted | starting, trial, old)
         memory = learn_from(solver, memory, old, trial, accepted, eps)
         # A value that rises while the slope still falls shows the rounding in f, until a real fall outdates it.

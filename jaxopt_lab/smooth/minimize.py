@@ -12,13 +12,12 @@ from jax import Array
 from jaxopt_lab.core.arrays import PyTree
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_float_tree, restored
-from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.loop import Controls, is_solved
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.result import Result, unflattened
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.staging import byte_size
-from jaxopt_lab.core.tiles import tile_size, tiled
+from jaxopt_lab.core.tiles import run_tiled, tile_size
 from jaxopt_lab.linear.dense import equilibrate, inverse_cholesky
 from jaxopt_lab.linear.recurrence import cg_controls, conjugate_gradient
 from jaxopt_lab.smooth import optimality
@@ -102,12 +101,8 @@ def _minimize(
     start = start._replace(x=layout.flatten(start.x))
 
     tile = tile_size(4 * byte_size(start) + 2 * objective.function.temporary_bytes, schedule)
-    run = tiled(
-        lambda problem: descend(*problem, by_gradient),
-        2**31 if controls.progress else tile,
-        functools.partial(as_one_kernel, schedule=schedule),
-    )
-    result = run(constant((solver, objective, start, controls)))
+    problem = constant((solver, objective, start, controls))
+    result = run_tiled(lambda problem: descend(*problem, by_gradient), problem, tile, schedule)
 
     rule = Optimality(_conditions, functools.partial(_solve_with_hessian, schedule))
     solved = is_solved(result, optimality.floor_tol(objective.eps))

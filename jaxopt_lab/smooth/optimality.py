@@ -13,7 +13,7 @@ from jaxopt_lab.core.arrays import pick
 
 
 def default_tol(eps: float) -> float:
-    return eps**0.8
+    return max(1e-9, 25 * eps)
 
 
 def floor_tol(eps: float) -> float:

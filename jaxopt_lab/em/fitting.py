@@ -1,0 +1,211 @@
+"""`jl.em.fit`: the one EM loop, with its starts and restarts."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_lab.core import fixed_point
+from jaxopt_lab.core.arrays import epsilon, pick, select
+from jaxopt_lab.core.fixed_point import FixedPointState
+from jaxopt_lab.core.implicit import constant
+from jaxopt_lab.core.inputs import require_count, restored
+from jaxopt_lab.core.loop import Controls, is_solved
+from jaxopt_lab.core.result import Status
+from jaxopt_lab.core.tiles import tile_size, tiled, when
+from jaxopt_lab.em import seeding
+from jaxopt_lab.em.derivatives import differentiable
+from jaxopt_lab.em.family import Params
+from jaxopt_lab.em.mixture import Mixture, checked_key
+from jaxopt_lab.em.result import FitResult
+from jaxopt_lab.em.rows import Frame, Rows, checked_data, frame_of, origin_of, rows_at
+
+_DEFAULT_RESTARTS = 4
+# Components are compared on this many rows to see whether they coincide.
+_WITNESS_ROWS = 8
+
+
+def fit(
+    model: Mixture,
+    data: Any,
+    *,
+    key: Array | None = None,
+    init: dict[str, Any] | None = None,
+    weights: Any = None,
+    restarts: int | None = None,
+    accelerate: bool = True,
+    tol: Any = None,
+    max_steps: Any = None,
+    history: bool | str = False,
+    progress: bool = False,
+    state: FixedPointState | None = None,
+) -> FitResult:
+    """Fit `model` to `data` by maximum likelihood, with the EM algorithm.
+
+    A plain step finds the responsibilities `r_ij = weights_j p_j(x_i) / p(x_i)`, and then fits each component
+    to the data weighted by them. Many datasets are `jl.batch` or `jax.vmap` of this function.
+
+    Args:
+        model: For example `GaussianMixture(3)`.
+        data: An array (n,) or (n, d), or a DataFrame.
+        key: The random key for the k-means++ starts. Without it the fit is deterministic.
+        init: Starting values for any of the parameters.
+        weights: How many times each row counts. A row of zero weight is ignored, even if it holds NaN.
+        restarts: How many starts to run as one batch: by default 4, or 1 with `init`. The likeliest of the
+            least degenerate fits is returned.
+        accelerate: Extrapolate, keeping only the steps that do not lower the likelihood.
+        tol: The bound on `error`, the estimated distance to the limit: of means in standard deviations,
+            and of weights and variances relative to themselves. By default 1e-3 in float32 and 1e-6 in
+            float64, or what rounding allows. Zero runs exactly `max_steps`.
+        max_steps: By default 5,000. Zero scores the start.
+        history: True records `value` and `error` at each step, and "x" the parameters too.
+        progress: Show a progress bar.
+        state: The `state` of an earlier result, to resume from.
+
+    Example:
+        >>> import jaxopt_lab as jl
+        >>> result = jl.em.fit(jl.em.GaussianMixture(2), [-1, 0, 1, 9, 10, 11])
+        >>> print(sorted(result.x["means"][:, 0].round(2).tolist()), f"{result.value:.3f}", result.success)
+        [0.0, 10.0] -11.456 True
+
+    Reference:
+        Dempster, Laird and Rubin (1977), Maximum likelihood from incomplete data via the EM algorithm.
+    """
+    if not isinstance(model, Mixture):
+        raise TypeError(f"model must be a model such as jl.em.GaussianMixture(3), but got {model!r}.")
+    data, weights = checked_data(data, weights)
+    given = {} if init is None else model.checked("init", init, data, partial=True)
+    if restarts is None:
+        restarts = 1 if given else _DEFAULT_RESTARTS
+    require_count("restarts", restarts, 1)
+    if state is not None or (restarts > 1 and len(given) == len(model.shapes(1))):
+        restarts = 1  # they would all be the same run
+    controls = Controls.of(
+        tol,
+        max_steps,
+        history,
+        progress,
+        dtype=data.dtype,
+        default_tol=fixed_point.default_tol(data.dtype),
+        floor_tol=fixed_point.floor_tol(data.dtype),
+        default_steps=5000,
+    )
+    key = None if key is None else checked_key(key)
+    return _fit(model, data, weights, key, given, state, controls, restarts, bool(accelerate))
+
+
+class _Run(NamedTuple):
+    model: Mixture
+    rows: Rows
+    frame: Frame
+    controls: Controls
+    key: Array
+    start: Params | FixedPointState
+
+
+@functools.partial(jax.jit, static_argnums=(7, 8))
+def _fit(
+    model: Mixture,
+    data: Array,
+    weights: Array | None,
+    key: Array | None,
+    init: Params,
+    state: Any,
+    controls: Controls,
+    restarts: int,
+    accelerate: bool,
+) -> FitResult:
+    chex.assert_rank(data, 2)
+    schedule, location = controls.schedule, model.family.location
+    if state is not None:
+        blank = {name: jnp.zeros(shape, data.dtype) for name, shape in model.shapes(data.shape[1]).items()}
+        state = restored(state, fixed_point.first_state(blank))
+        init = state.x
+    init, state, controls = constant((init, state, controls))
+    heaviest = 1 if weights is None else constant(jnp.max(weights))
+    raw = model.cut(*constant((data, None if weights is None else weights / heaviest)), schedule)
+    # Far from zero, a mean would be too coarse to take EM's small steps. So the fit runs about a nearer origin.
+    origin = origin_of(raw) if location else jnp.zeros(data.shape[1], data.dtype)
+    rows = raw._replace(x=raw.x - origin[:, None])
+    frame = frame_of(rows)
+
+    def moved(params: Params, offset: Array) -> Params:
+        return {name: value + offset if name == location else value for name, value in params.items()}
+
+    start = moved(init, -origin) if state is None else state._replace(x=moved(init, -origin))
+    keys = jax.random.split(jax.random.key(0) if key is None else key, restarts)
+    run = tiled(functools.partial(_run, accelerate), tile_size(rows.x.shape[2] * model.row_bytes(data), schedule))
+    if restarts == 1:
+        result = run(_Run(model, rows, frame, controls, keys[0], start))
+    else:
+        result = _best(jax.vmap(lambda key: run(_Run(model, rows, frame, controls, key, start)))(keys))
+
+    params = moved(result.x, origin)
+    params |= select(result.num_steps == 0, init, {name: params[name] for name in init})
+    # Moving back rounds the means, and the value must belong to the rounded ones.
+    value = when(jnp.any(origin != 0), lambda: model.score(params, raw, schedule), result.value) * heaviest
+    history = result.history
+    if history:
+        history = dataclasses.replace(history, value=history.value * heaviest, x=history.x and moved(history.x, origin))
+    state = result.state._replace(x=params)
+    solved = is_solved(result, fixed_point.floor_tol(data.dtype))
+    params, value = differentiable(model, params, value, solved, data, weights, frame, schedule)
+    return dataclasses.replace(result, x=params, value=value, history=history, state=state, aux=None)
+
+
+def _run(accelerate: bool, run: _Run) -> FitResult:
+    model, rows, frame, controls, key, start = run
+    k, d, schedule = model.k, len(frame.centre), controls.schedule
+    if not isinstance(start, FixedPointState):
+        start = fixed_point.first_state(_complete(model, rows, frame, key, start))
+    result = fixed_point.iterate(
+        lambda params, slack: model.update(params, rows, frame, schedule, slack),
+        start,
+        np.zeros((k, d), bool),
+        controls,
+        accelerate,
+    )
+    collapsed = jnp.any(result.aux, axis=1)
+    # Far less than the lightest row.
+    empty = result.x["weights"] * jnp.sum(rows.weights) < 1e-3 * jnp.min(pick(rows.weights > 0, rows.weights, 1))
+    duplicate = _duplicates(model, result.x, rows, controls) & ~empty
+    degenerate = jnp.any(collapsed | empty | duplicate) & ((result.status == Status.STALLED) | result.success)
+    fields = vars(result) | {"status": pick(degenerate, np.int32(Status.DEGENERATE), result.status)}
+    return FitResult(**fields, collapsed=collapsed, empty=empty, duplicate=duplicate, constant_columns=frame.constant)
+
+
+def _complete(model: Mixture, rows: Rows, frame: Frame, key: Array, init: Params) -> Params:
+    """`init`, with the parameters that it lacks taken from a clustering of the data."""
+    if len(init) == len(model.shapes(1)):
+        return init
+    if model.family.location in init:
+        clusters = seeding.assign(rows, frame, init[model.family.location])
+    else:
+        clusters = seeding.find_clusters(rows, frame, model.k, key)
+    return model.start(clusters, frame) | init
+
+
+def _duplicates(model: Mixture, params: Params, rows: Rows, controls: Controls) -> Array:
+    """EM never separates equal components, so it would take a saddle for a maximum."""
+    quantiles = ((np.arange(_WITNESS_ROWS) + 0.5) / _WITNESS_ROWS).astype(rows.x.dtype)
+    evenly = params | {"weights": jnp.ones_like(params["weights"])}
+    log_densities = model.log_joint(evenly, controls.schedule)(rows_at(rows, rows.weights, quantiles))
+    gaps = jnp.max(jnp.abs(log_densities[:, None] - log_densities), axis=2)
+    return jnp.any(jnp.tril(gaps < epsilon(gaps.dtype) ** (1 / 3), -1), axis=1)
+
+
+def _best(results: FitResult) -> FitResult:
+    """The likeliest run among those with the fewest faults. Collapse buys any likelihood, so it counts most."""
+    k = results.empty.shape[1]
+    faults = (k + 1) * jnp.sum(results.aux, axis=(1, 2)) + jnp.sum(results.empty | results.duplicate, axis=1)
+    faults = pick(results.status == Status.NONFINITE, np.iinfo(np.int32).max, faults)
+    values = pick(faults == jnp.min(faults), results.value, -jnp.inf)
+    # Of runs that differ by rounding, take the first that converged, so that rounding does not reorder components.
+    tied = values >= jnp.max(values) - 16 * epsilon(values.dtype) * jnp.abs(jnp.max(values))
+    best = jnp.argmax(tied * (1 + results.success))
+    return jax.tree.map(lambda leaf: leaf[best], results)

@@ -1,0 +1,42 @@
+"""What a fit returns."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxopt_lab.core.result import Result
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class FitResult(Result):
+    """A `Result` whose `x` is a dict of parameters and whose `value` is their total log-likelihood.
+
+    If any of the first three masks is set, a run that would have succeeded has the status `DEGENERATE`.
+
+    Attributes:
+        collapsed: (k,) components with no variance in some direction, held at the floor.
+        empty: (k,) components that explain no data.
+        duplicate: (k,) components that coincide with an earlier one.
+        constant_columns: (d,) columns that hold a single value.
+    """
+
+    collapsed: Any = None
+    empty: Any = None
+    duplicate: Any = None
+    constant_columns: Any = None
+
+    @property
+    def message(self) -> str:
+        message = super().message
+        if np.ndim(self.status):
+            return message
+        masks = {
+            "Collapsed components": self.collapsed,
+            "Empty components": self.empty,
+            "Duplicate components": self.duplicate,
+            "Constant columns": self.constant_columns,
+        }
+        return message + "".join(f" {name}: {np.flatnonzero(mask).tolist()}." for name, mask in masks.items() if np.any(mask))
