@@ -51,7 +51,7 @@ def batch(fn: Callable[..., T], in_axes: Any = 0, chunk_size: int | None = None)
         shared = [leaf if axis is None else _MAPPED for leaf, axis in zip(shared, axes)]
         staged = stage(_call, one, (fn, structure, tuple(shared)), precise=False)
         schedule = current_schedule()
-        problem_bytes = byte_size(one) + staged.temporary_bytes
+        problem_bytes = byte_size(one) + staged.program.temporary_bytes
         limit = chunk_size or max(1, min(4 * schedule.max_tile, schedule.batch_bytes // max(problem_bytes, 1)))
         return _map_chunks(staged, [a for a, _ in arrays], tuple(axis for _, axis in arrays), *even_split(size, limit))
 
@@ -84,11 +84,15 @@ def _call(mapped: list[Array], fn: Callable[..., T], structure: Any, shared: Seq
 def _leaf_axes(in_axes: Any, inputs: tuple[tuple[Any, ...], dict[str, Any]]) -> list[int | None]:
     prefix = (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0)
     try:
-        axes, structure = jax.tree.flatten(prefix, is_leaf=lambda axis: axis is None)
-        groups = structure.flatten_up_to(inputs)
+        axes = jax.tree.map(
+            lambda axis, tree: jax.tree.map(lambda _: _Whole(axis), tree),
+            prefix,
+            inputs,
+            is_leaf=lambda axis: axis is None,
+        )
     except ValueError as error:
         raise ValueError(f"in_axes={in_axes} does not match the {len(inputs[0])} positional arguments.") from error
-    return [axis for axis, group in zip(axes, groups) for _ in jax.tree.leaves(group)]
+    return [axis.number for axis in jax.tree.leaves(axes, is_leaf=lambda leaf: isinstance(leaf, _Whole))]
 
 
 def _batch_size(arrays: list[tuple[Any, int]]) -> int:
@@ -97,7 +101,9 @@ def _batch_size(arrays: list[tuple[Any, int]]) -> int:
             raise ValueError(f"in_axes maps axis {axis} of an argument with shape {array.shape}.")
     sizes = {array.shape[axis] for array, axis in arrays}
     if len(sizes) != 1:
-        raise ValueError(f"in_axes must map at least one argument, and all to one size, but the sizes are {sorted(sizes)}.")
+        raise ValueError(
+            f"in_axes must map at least one argument, and all to one size, but the sizes are {sorted(sizes)}."
+        )
     return sizes.pop()
 
 

@@ -64,7 +64,7 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from value.items()
     elif isinstance(value, list | tuple):
         yield from enumerate(value)
-    elif not isinstance(value, types.ModuleType | type) and _holds_settings(type(value)):
+    elif not isinstance(value, types.ModuleType | type) and _holds_settings(value.__class__):
         yield from getattr(value, "__dict__", {}).items()
         yield from (((name,), f) for name, f in vars(type(value)).items() if inspect.isfunction(f))
 
@@ -78,7 +78,9 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
         except ValueError:  # the variable is not assigned yet
             continue
     yield "<defaults>", function.__defaults__
-    yield from ((name, function.__globals__[name]) for name in _names(function.__code__) if name in function.__globals__)
+    yield from (
+        (name, function.__globals__[name]) for name in _names(function.__code__) if name in function.__globals__
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -72,7 +72,11 @@ def floor_tol(dtype: Any) -> float:
 
 
 def iterate(
-    update: Callable[[PyTree, Array], Update], start: FixedPointState, notes: PyTree, controls: Controls, accelerate: bool
+    update: Callable[[PyTree, Array], Update],
+    start: FixedPointState,
+    notes: PyTree,
+    controls: Controls,
+    accelerate: bool,
 ) -> Result:
     """Run `update(x, slack)` to its limit. `slack` is the relative error that would do no harm in this step.
 
@@ -97,7 +101,9 @@ def iterate(
         chained = largest(before) > 0
         slowness = jnp.sqrt(ratio(jnp.sum(before**2), jnp.sum((now - before) ** 2), 1))
         known_slowness = jnp.maximum(slowness, _FORGETTING * state.slowness)
-        aimless = chained & (jnp.sum(now * before) < 0.5 * jnp.sum(now**2)) & (jnp.sum(now**2) > 0.5 * jnp.sum(before**2))
+        aimless = (
+            chained & (jnp.sum(now * before) < 0.5 * jnp.sum(now**2)) & (jnp.sum(now**2) > 0.5 * jnp.sum(before**2))
+        )
         record = size < state.least_step / 2
         jitters = pick(record, 0, state.jitters + (aimless & (size < eps ** (1 / 3))))
         exhausted = accepted & (jitters >= _MAX_JITTERS)

@@ -5,7 +5,7 @@ If `residual(x, problem) = 0`, then `dx = -(d residual / dx)^-1 (d residual / d 
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxopt_lab.core.arrays import PyTree
 
+T = TypeVar("T")
 Linear = Callable[[Array], Array]
 
 
@@ -29,7 +30,7 @@ class Optimality(NamedTuple):
     linear_in_problem: bool = False
 
 
-def constant(tree: PyTree) -> PyTree:
+def constant(tree: T) -> T:
     """`tree` with no derivative: what the loop runs on."""
     return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if _is_float(leaf) else leaf, tree)
 
@@ -37,11 +38,11 @@ def constant(tree: PyTree) -> PyTree:
 def split_varied(tree: PyTree, tangents: PyTree) -> tuple[dict[int, Array], dict[int, Array], Callable[[Any], PyTree]]:
     """The leaves that are being differentiated, their tangents, and a function that puts such leaves back."""
     leaves, structure = jax.tree.flatten(tree)
-    moved = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero)}
+    moved = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
     moved = {i: t for i, t in moved.items() if _is_float(leaves[i])}
 
     def rebuild(varied: dict[int, Array]) -> PyTree:
-        return structure.unflatten(varied.get(i, leaf) for i, leaf in enumerate(leaves))
+        return jax.tree.unflatten(structure, [varied.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     return {i: leaves[i] for i in moved}, moved, rebuild
 

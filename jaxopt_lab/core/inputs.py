@@ -39,7 +39,7 @@ def as_array(name: str, value: Any) -> Any:
         return jnp.asarray(value)
     try:
         if np.ma.isMaskedArray(value):
-            value = value.astype(np.result_type(value, 1.0)).filled(np.nan)
+            value = np.ma.filled(value * 1.0, np.nan)
         elif hasattr(value, "to_numpy") and value.to_numpy().dtype == object:
             value = value.to_numpy(dtype=float, na_value=np.nan)
         array = np.asarray(value)

@@ -23,15 +23,13 @@ from jaxopt_lab.core.staging import equations
 T = TypeVar("T")
 
 _FIRST_UNTESTED_RELEASE = (0, 13)
-_SUPPORTED = frozenset(
-    """
-    abs add add_any and broadcast_in_dim clamp concatenate cond convert_element_type copy cos custom_jvp_call
-    div dynamic_slice dynamic_update_slice eq exp exp2 expm1 floor ge gt integer_pow iota is_finite jit le log
-    log1p logistic lt max min mul ne neg not or pad pow rem reshape rev round rsqrt scan select_n sign sin
-    slice split sqrt square squeeze stack stop_gradient sub tanh transpose unstack while xor
-    bitcast_convert_type platform_index reduce_precision custom_vmap_call
-    """.split()
-)
+_ARITHMETIC = "abs add add_any clamp div integer_pow max min mul neg pow rem rsqrt sign sqrt square sub"
+_FUNCTIONS = "cos exp exp2 expm1 floor log log1p logistic reduce_precision round sin tanh"
+_LOGIC = "and eq ge gt is_finite le lt ne not or select_n xor"
+_MOVES = "concatenate copy dynamic_slice dynamic_update_slice pad rev slice split stack transpose unstack"
+_SHAPES = "bitcast_convert_type broadcast_in_dim convert_element_type iota reshape squeeze"
+_CONTROL = "cond custom_jvp_call custom_vmap_call jit platform_index scan stop_gradient while"
+_SUPPORTED = frozenset(" ".join([_ARITHMETIC, _FUNCTIONS, _LOGIC, _MOVES, _SHAPES, _CONTROL]).split())
 _REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
 _DTYPES = frozenset(map(np.dtype, ("bool", "int32", "int64", "uint32", "uint64", "float32", "float64")))
 # XLA hands larger reductions, and products of two matrices, to a library that such a kernel cannot call.
@@ -40,7 +38,9 @@ _MAX_REDUCTION = 1024
 _MAX_ELEMENTS = 2**19
 
 
-def as_one_kernel(function: Callable[[PyTree], T], operands: PyTree, schedule: Schedule) -> Callable[[PyTree], T] | None:
+def as_one_kernel(
+    function: Callable[[PyTree], T], operands: PyTree, schedule: Schedule
+) -> Callable[[PyTree], T] | None:
     """`function` as one kernel, for arguments like `operands`, or None if it cannot be one.
 
     It may not close over arrays, and the result must not be vmapped or differentiated.
@@ -49,7 +49,9 @@ def as_one_kernel(function: Callable[[PyTree], T], operands: PyTree, schedule: S
     if not schedule.whole_loop_kernels or jax.device_count() > 1 or jax.__version_info__ >= _FIRST_UNTESTED_RELEASE:
         return None
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(operands)
-    if not all(map(_is_supported, equations(closed.jaxpr))) or not all(a.size and a.dtype in _DTYPES for a in closed.in_avals):
+    if not all(map(_is_supported, equations(closed.jaxpr))) or not all(
+        a.size and a.dtype in _DTYPES for a in closed.in_avals
+    ):
         return None
 
     # XLA aborts on such a kernel if it has a parameter that nothing reads. So a witness reads them all,

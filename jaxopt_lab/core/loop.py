@@ -65,7 +65,14 @@ class Controls:
         schedule = current_schedule()
         if progress:
             # One bar follows the whole batch.
-            schedule = dataclasses.replace(schedule, tile_bytes=2**62, max_tile=2**31, trips_per_test=1, max_interleaved_size=0, whole_loop_kernels=False)
+            schedule = dataclasses.replace(
+                schedule,
+                tile_bytes=2**62,
+                max_tile=2**31,
+                trips_per_test=1,
+                max_interleaved_size=0,
+                whole_loop_kernels=False,
+            )
         return cls(
             tol.astype(dtype),
             floor_tol.astype(dtype),
@@ -128,7 +135,11 @@ def repeat(advance: Callable[[Carry], Carry], running: Callable[[Carry], Array],
 
 
 def drive(
-    trip: Callable[[Carry, Array], tuple[Carry, Report]], carry: Carry, controls: Controls, x: PyTree, value: Any
+    trip: Callable[[Carry, Array], tuple[Carry, Report]],
+    carry: Carry,
+    controls: Controls,
+    x: PyTree,
+    value: Any,
 ) -> tuple[Carry, Result]:
     """Repeat `trip(carry, num_steps)` until it ends, and return the last carry and a result that lacks `x`.
 
@@ -149,7 +160,13 @@ def drive(
         new_carry, report = trip(carry, tally.num_steps)
         steps = tally.num_steps + report.steps
         error = report.error.astype(tally.error.dtype)
-        new_tally = _Tally(report.value, error, _verdict(report, steps, controls), steps, tally.num_evals + report.evaluations)
+        new_tally = _Tally(
+            report.value,
+            error,
+            _verdict(report, steps, controls),
+            steps,
+            tally.num_evals + report.evaluations,
+        )
         running = tally.status == RUNNING
         if value.shape or trips > 1:
             new_carry, new_tally = select(running, (new_carry, new_tally), (carry, tally))

@@ -31,13 +31,17 @@ class Schedule:
     max_array_factor_size: int
     # Whether a small loop may be compiled as a single kernel.
     whole_loop_kernels: bool
+    # Problems that share more data than this run in tiles all the same, so as to read it once for many.
+    max_kernel_shared_bytes: int
+    # An eager solve whose evaluations read fewer numbers than this is compiled in haste.
+    max_unoptimized_work: int
 
 
 CPU = Schedule(
-    tile_bytes=2**20,
+    tile_bytes=2**21,
     max_tile=256,
     batch_bytes=2**26,
-    chunk_bytes=2**22,
+    chunk_bytes=2**23,
     max_chunk_rows=4096,
     trips_per_test=1,
     max_interleaved_size=32,
@@ -45,6 +49,8 @@ CPU = Schedule(
     max_padded_size=256,
     max_array_factor_size=96,
     whole_loop_kernels=True,
+    max_kernel_shared_bytes=2**14,
+    max_unoptimized_work=4096,
 )
 
 # Sized from the hardware's limits. No GPU has timed these values.
@@ -60,6 +66,8 @@ GPU = Schedule(
     max_padded_size=0,
     max_array_factor_size=8,
     whole_loop_kernels=False,
+    max_kernel_shared_bytes=0,
+    max_unoptimized_work=0,
 )
 
 _forced: contextvars.ContextVar[Schedule | None] = contextvars.ContextVar("schedule", default=None)
@@ -70,7 +78,7 @@ def current_schedule() -> Schedule:
 
     It is read while tracing. `lax.platform_dependent` would trace every solver once for each platform.
     """
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     return _forced.get() or (CPU if getattr(device, "platform", device) == "cpu" else GPU)
 
 

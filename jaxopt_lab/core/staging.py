@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,19 @@ class Program:
     jaxpr: Any
     output: PyTree  # of shapes and dtypes
 
+    @functools.cached_property
+    def temporary_bytes(self) -> int:
+        """The size of the largest array that one evaluation makes."""
+        made = (var.aval for equation in equations(self.jaxpr) for var in equation.outvars)
+        return max((byte_size(aval) for aval in made if hasattr(aval, "dtype")), default=0)
+
+    @functools.cached_property
+    def work(self) -> float:
+        """About how many numbers one evaluation reads. It is unknown, so infinite, if there are loops."""
+        if any(equation.primitive.name in ("while", "scan") for equation in equations(self.jaxpr)):
+            return math.inf
+        return sum(getattr(var.aval, "size", 0) for equation in equations(self.jaxpr) for var in equation.invars)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +59,6 @@ class Staged:
     def __call__(self, x: PyTree) -> PyTree:
         outputs = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(x), *self.operands)
         return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
-
-    @property
-    def temporary_bytes(self) -> int:
-        """The size of the largest array that one evaluation makes."""
-        made = (var.aval for equation in equations(self.program.jaxpr) for var in equation.outvars)
-        return max((byte_size(aval) for aval in made if hasattr(aval, "dtype")), default=0)
 
 
 def byte_size(tree: PyTree) -> int:
@@ -81,16 +89,16 @@ def stage(f: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = (), *, preci
     leaves, structure = jax.tree.flatten((f, args), is_leaf=is_number_list)
     operands = [_as_operand(leaf) for leaf in leaves if _is_operand(leaf)]
     fixed = tuple(_DYNAMIC if _is_operand(leaf) else leaf for leaf in leaves)
-    precision = jax.config.jax_default_matmul_precision
+    precision = jax.default_matmul_precision.value
     precise = precise and precision is None
 
     def flat(*inputs: Any) -> PyTree:
         traced = iter(inputs[len(x_leaves) :])
-        f, args = structure.unflatten(next(traced) if leaf is _DYNAMIC else leaf for leaf in fixed)
-        return f(x_structure.unflatten(inputs[: len(x_leaves)]), *args)
+        f, args = jax.tree.unflatten(structure, [next(traced) if leaf is _DYNAMIC else leaf for leaf in fixed])
+        return f(jax.tree.unflatten(x_structure, inputs[: len(x_leaves)]), *args)
 
     types = tuple(map(jax.typeof, x_leaves + operands))
-    settings = (precise, precision, jax.config.jax_enable_x64, current_schedule())
+    settings = (precise, precision, jax.enable_x64.value, current_schedule())
     key = (x_structure, structure, tuple(map(_identity, fixed)), types, settings)
     surroundings = _surroundings(fixed)
     entry = _cache.pop(key, None)

@@ -1,7 +1,8 @@
 """Running a batch in tiles, so that each tile stays in cache and stops when its own problems are done."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxopt_lab.core.arrays import PyTree, select
 from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.staging import byte_size
 
 T = TypeVar("T")
 Batched = Callable[[int, PyTree, PyTree], PyTree]  # (size, which leaves are mapped, operands) -> outputs
@@ -69,22 +71,37 @@ def map_tiles(solve_tile: Callable[[PyTree], T], tile: int | None, size: int, ma
 
 def tiled(solve: Callable[[PyTree], T], tile: int) -> Callable[[PyTree], T]:
     """`solve`, set to take about `tile` problems at a time under any nest of `jax.vmap`."""
+    return with_batching(solve, functools.partial(_in_tiles, solve, tile))
 
-    def batched(size: int, mapped: PyTree, operands: PyTree) -> T:
-        if tile == 1 and size:
-            return map_tiles(tiled(solve, 1), None, size, mapped, operands)
-        _, length = even_split(size, tile)
-        together = jax.vmap(solve, (axes_of(mapped),))
-        return map_tiles(tiled(together, max(1, tile // max(length, 1))), length, size, mapped, operands)
 
-    return with_batching(solve, batched)
+def _in_tiles(solve: Callable[[PyTree], T], tile: int, size: int, mapped: PyTree, operands: PyTree) -> T:
+    if tile == 1 and size:
+        return map_tiles(tiled(solve, 1), None, size, mapped, operands)
+    _, length = even_split(size, tile)
+    together = jax.vmap(solve, (axes_of(mapped),))
+    return map_tiles(tiled(together, max(1, tile // max(length, 1))), length, size, mapped, operands)
 
 
 def run_tiled(solve: Callable[[PyTree], T], operands: PyTree, tile: int, schedule: Schedule) -> T:
-    """`solve(operands)`. Under `jax.vmap` it runs as a kernel for each problem if it can, and else in tiles."""
+    """`solve(operands)`, as one kernel if it can be. Under `jax.vmap` the kernel runs for each problem in turn,
+    which keeps a problem in the nearest cache and makes it wait for no other. Failing that, tiles run.
+    """
     solve = jax.jit(solve)  # so that it is traced once
     kernel = as_one_kernel(solve, operands, schedule)
-    return (tiled(kernel, 1) if kernel else tiled(solve, tile))(operands)
+    if kernel is None:
+        return tiled(solve, tile)(operands)
+
+    def batched(size: int, mapped: PyTree, operands: PyTree) -> T:
+        shared = byte_size(operands) - mapped_bytes(mapped, operands)
+        if not size or (tile > 1 and shared > schedule.max_kernel_shared_bytes):
+            return _in_tiles(solve, tile, size, mapped, operands)
+        return _in_tiles(kernel, 1, size, mapped, operands)
+
+    return with_batching(kernel, batched)(operands)
+
+
+def mapped_bytes(mapped: PyTree, tree: PyTree) -> int:
+    return byte_size([leaf for is_mapped, leaf in zip(jax.tree.leaves(mapped), jax.tree.leaves(tree)) if is_mapped])
 
 
 def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:

@@ -19,7 +19,14 @@ _KRYLOV_RESTARTS = 20
 
 
 def differentiable(
-    model: Mixture, params: Params, value: Array, solved: Array, data: Array, weights: Array | None, frame: Frame, schedule: Schedule
+    model: Mixture,
+    params: Params,
+    value: Array,
+    solved: Array,
+    data: Array,
+    weights: Array | None,
+    frame: Frame,
+    schedule: Schedule,
 ) -> tuple[Params, Array]:
     """`params` and `value`, as functions of `data` and `weights`."""
     layout = Layout.of(params)
@@ -48,6 +55,11 @@ def _solve(product: Linear, rhs: Array, *_: Any) -> tuple[Array, Array]:
     rhs = ratio(rhs, size)
     with jax.default_matmul_precision("highest"):
         solution, _ = jax.scipy.sparse.linalg.gmres(
-            product, rhs, tol=eps**0.75, restart=_KRYLOV_SIZE, maxiter=_KRYLOV_RESTARTS, solve_method="incremental"
+            product,
+            rhs,
+            tol=eps**0.75,
+            restart=_KRYLOV_SIZE,
+            maxiter=_KRYLOV_RESTARTS,
+            solve_method="incremental",
         )
     return solution * size, norm(product(solution) - rhs) <= eps ** (1 / 3) * norm(rhs)

@@ -1,6 +1,7 @@
 """What a distribution supplies to be used in a structure such as a mixture."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -24,8 +25,10 @@ class Expectation(NamedTuple):
     statistics: PyTree
 
 
-# A structure's E-step. It takes `x -> log densities (k, n)` and `(x, responsibilities (k, n)) -> statistics`.
-Expect = Callable[[Callable[[Array], Array], Callable[[Array, Array], PyTree]], Expectation]
+# For a chunk x: its log densities (k, n), and a function from its responsibilities (k, n) to its statistics.
+Emit = Callable[[Array], tuple[Array, Callable[[Array], PyTree]]]
+# A structure's E-step.
+Expect = Callable[[Emit], Expectation]
 
 
 class Family(abc.ABC):
@@ -78,7 +81,7 @@ class Family(abc.ABC):
 
     def expectation(self, prepared: Any, frame: Frame, expect: Expect, slack: Array | None) -> Expectation:
         """Run the E-step. A faster way may be taken if its relative error is within `slack`."""
-        return expect(lambda x: self.log_density(prepared, x), lambda x, r: self.statistics(prepared, x, r))
+        return expect(lambda x: (self.log_density(prepared, x), functools.partial(self.statistics, prepared, x)))
 
     def scales(self, params: Params) -> Params:
         """The natural unit of each parameter."""

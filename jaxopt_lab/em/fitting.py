@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
@@ -16,12 +17,12 @@ from jaxopt_lab.core.fixed_point import FixedPointState
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import require_count, restored
 from jaxopt_lab.core.loop import Controls, is_solved
-from jaxopt_lab.core.result import Status
+from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.core.tiles import tile_size, tiled, when
 from jaxopt_lab.em import seeding
 from jaxopt_lab.em.derivatives import differentiable
 from jaxopt_lab.em.family import Params
-from jaxopt_lab.em.mixture import Mixture, checked_key
+from jaxopt_lab.em.mixture import Mixture, checked_key, total_log_prob
 from jaxopt_lab.em.result import FitResult
 from jaxopt_lab.em.rows import Frame, Rows, checked_data, frame_of, origin_of, rows_at
 
@@ -104,7 +105,7 @@ class _Run(NamedTuple):
     rows: Rows
     frame: Frame
     controls: Controls
-    key: Array
+    quantiles: Array
     start: Params | FixedPointState
 
 
@@ -138,71 +139,75 @@ def _fit(
         return {name: value + offset if name == location else value for name, value in params.items()}
 
     start = moved(init, -origin) if state is None else state._replace(x=moved(init, -origin))
-    keys = jax.random.split(jax.random.key(0) if key is None else key, restarts)
-    run = tiled(functools.partial(_run, accelerate), tile_size(rows.x.shape[2] * model.row_bytes(data), schedule))
-    if restarts == 1:
-        result = run(_Run(model, rows, frame, controls, keys[0], start))
-    else:
-        result = _best(jax.vmap(lambda key: run(_Run(model, rows, frame, controls, key, start)))(keys))
+    quantiles = seeding.draw_quantiles(key, restarts, model.k)
+    tile = tile_size(rows.x.shape[2] * model.row_bytes(data), schedule)
+
+    def run(quantiles: Array) -> Result:
+        return tiled(functools.partial(_run, accelerate), tile)(_Run(model, rows, frame, controls, quantiles, start))
+
+    result = run(quantiles[0]) if restarts == 1 else _best(jax.vmap(run)(quantiles), rows)
 
     params = moved(result.x, origin)
     params |= select(result.num_steps == 0, init, {name: params[name] for name in init})
+    log_joint = model.log_joint(params, schedule)
     # Moving back rounds the means, and the value must belong to the rounded ones.
-    value = when(jnp.any(origin != 0), lambda: model.score(params, raw, schedule), result.value) * heaviest
+    value = when(jnp.any(origin != 0), lambda: total_log_prob(log_joint, raw), result.value) * heaviest
+    collapsed, empty = jnp.any(result.aux, axis=1), _empty(params, rows)
+    duplicate = _duplicates(log_joint, params["weights"], raw) & ~empty
+    degenerate = jnp.any(collapsed | empty | duplicate) & ((result.status == Status.STALLED) | result.success)
+    result = dataclasses.replace(result, status=pick(degenerate, np.int32(Status.DEGENERATE), result.status))
+
     history = result.history
     if history:
         history = dataclasses.replace(history, value=history.value * heaviest, x=history.x and moved(history.x, origin))
     state = result.state._replace(x=params)
     solved = is_solved(result, fixed_point.floor_tol(data.dtype))
     params, value = differentiable(model, params, value, solved, data, weights, frame, schedule)
-    return dataclasses.replace(result, x=params, value=value, history=history, state=state, aux=None)
-
-
-def _run(accelerate: bool, run: _Run) -> FitResult:
-    model, rows, frame, controls, key, start = run
-    k, d, schedule = model.k, len(frame.centre), controls.schedule
-    if not isinstance(start, FixedPointState):
-        start = fixed_point.first_state(_complete(model, rows, frame, key, start))
-    result = fixed_point.iterate(
-        lambda params, slack: model.update(params, rows, frame, schedule, slack),
-        start,
-        np.zeros((k, d), bool),
-        controls,
-        accelerate,
-    )
-    collapsed = jnp.any(result.aux, axis=1)
-    # Far less than the lightest row.
-    empty = result.x["weights"] * jnp.sum(rows.weights) < 1e-3 * jnp.min(pick(rows.weights > 0, rows.weights, 1))
-    duplicate = _duplicates(model, result.x, rows, controls) & ~empty
-    degenerate = jnp.any(collapsed | empty | duplicate) & ((result.status == Status.STALLED) | result.success)
-    fields = vars(result) | {"status": pick(degenerate, np.int32(Status.DEGENERATE), result.status)}
+    fields = vars(result) | {"x": params, "value": value, "history": history, "state": state, "aux": None}
     return FitResult(**fields, collapsed=collapsed, empty=empty, duplicate=duplicate, constant_columns=frame.constant)
 
 
-def _complete(model: Mixture, rows: Rows, frame: Frame, key: Array, init: Params) -> Params:
+def _run(accelerate: bool, run: _Run) -> Result:
+    model, rows, frame, controls, quantiles, start = run
+    if not isinstance(start, FixedPointState):
+        start = fixed_point.first_state(_complete(model, rows, frame, quantiles, start))
+    return fixed_point.iterate(
+        lambda params, slack: model.update(params, rows, frame, controls.schedule, slack),
+        start,
+        np.zeros((model.k, len(frame.centre)), bool),
+        controls,
+        accelerate,
+    )
+
+
+def _complete(model: Mixture, rows: Rows, frame: Frame, quantiles: Array, init: Params) -> Params:
     """`init`, with the parameters that it lacks taken from a clustering of the data."""
     if len(init) == len(model.shapes(1)):
         return init
     if model.family.location in init:
         clusters = seeding.assign(rows, frame, init[model.family.location])
     else:
-        clusters = seeding.find_clusters(rows, frame, model.k, key)
+        clusters = seeding.find_clusters(rows, frame, quantiles)
     return model.start(clusters, frame) | init
 
 
-def _duplicates(model: Mixture, params: Params, rows: Rows, controls: Controls) -> Array:
-    """EM never separates equal components, so it would take a saddle for a maximum."""
+def _empty(params: Params, rows: Rows) -> Array:
+    """The components that explain far less than the lightest row."""
+    return params["weights"] * jnp.sum(rows.weights) < 1e-3 * jnp.min(pick(rows.weights > 0, rows.weights, 1))
+
+
+def _duplicates(log_joint: Callable[[Array], Array], weights: Array, rows: Rows) -> Array:
+    """The components that equal an earlier one. EM never separates them, and would take that saddle for a maximum."""
     quantiles = ((np.arange(_WITNESS_ROWS) + 0.5) / _WITNESS_ROWS).astype(rows.x.dtype)
-    evenly = params | {"weights": jnp.ones_like(params["weights"])}
-    log_densities = model.log_joint(evenly, controls.schedule)(rows_at(rows, rows.weights, quantiles))
-    gaps = jnp.max(jnp.abs(log_densities[:, None] - log_densities), axis=2)
-    return jnp.any(jnp.tril(gaps < epsilon(gaps.dtype) ** (1 / 3), -1), axis=1)
+    logs = log_joint(rows_at(rows, rows.weights, quantiles)) - jnp.log(weights)[:, None]
+    gaps = jnp.max(jnp.abs(logs[:, None] - logs), axis=2)
+    return jnp.any(jnp.tril(gaps < epsilon(logs.dtype) ** (1 / 3), -1), axis=1)
 
 
-def _best(results: FitResult) -> FitResult:
+def _best(results: Result, rows: Rows) -> Result:
     """The likeliest run among those with the fewest faults. Collapse buys any likelihood, so it counts most."""
-    k = results.empty.shape[1]
-    faults = (k + 1) * jnp.sum(results.aux, axis=(1, 2)) + jnp.sum(results.empty | results.duplicate, axis=1)
+    empty = _empty(results.x, rows)
+    faults = (empty.shape[1] + 1) * jnp.sum(results.aux, axis=(1, 2)) + jnp.sum(empty, axis=1)
     faults = pick(results.status == Status.NONFINITE, np.iinfo(np.int32).max, faults)
     values = pick(faults == jnp.min(faults), results.value, -jnp.inf)
     # Of runs that differ by rounding, take the first that converged, so that rounding does not reorder components.

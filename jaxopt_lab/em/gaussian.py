@@ -122,10 +122,16 @@ class Gaussian(Family):
         limit = jnp.clip(slack / epsilon(means.dtype), _LEAST_CANCELLATION, _MOST_CANCELLATION)
         unsafe = quadratic.cancellation(means, variances, root, frame) > limit
         blank = Expectation(offset[0], offset, (means, root)), limit
-        fast, lost = when(~unsafe, lambda: quadratic.expanded_expectation(means, root, offset, frame, expect), zeros_like(blank))
+        fast, lost = when(
+            ~unsafe,
+            lambda: quadratic.expanded_expectation(means, root, offset, frame, expect),
+            zeros_like(blank),
+        )
         return when(unsafe | (lost > _MOST_CANCELLATION), centred, fast)
 
-    def maximize(self, params: Params, counts: Array, statistics: tuple[Array, Array], frame: Frame) -> tuple[Params, Array]:
+    def maximize(
+        self, params: Params, counts: Array, statistics: tuple[Array, Array], frame: Frame
+    ) -> tuple[Params, Array]:
         first, second = statistics
         eps = epsilon(counts.dtype)
         used = (counts > 0)[:, None]
@@ -139,7 +145,10 @@ class Gaussian(Family):
         else:
             found = ratio(scatter, jnp.expand_dims(counts, range(1, scatter.ndim)))
         if self.covariance == "spherical":
-            found, floor = jnp.mean(found, axis=1, keepdims=True), jnp.mean(pick(frame.constant & ~jnp.all(frame.constant), 0, floor), axis=1, keepdims=True)
+            found, floor = (
+                jnp.mean(found, axis=1, keepdims=True),
+                jnp.mean(pick(frame.constant & ~jnp.all(frame.constant), 0, floor), axis=1, keepdims=True),
+            )
 
         if self._dense:
             found = (found + found.mT) / 2
@@ -149,7 +158,11 @@ class Gaussian(Family):
             # above rounding, keeps it out of the comparison between them.
             common = eps**0.5 * jnp.max(jnp.diagonal(found, axis1=1, axis2=2), axis=0)
             added += pick(jnp.all(collapsed | ~used, axis=0), jnp.abs(common), 0)
-            found = pick(used[:, :, None], found + added[:, None] * np.eye(means.shape[1], dtype=means.dtype), params["covariances"])
+            found = pick(
+                used[:, :, None],
+                found + added[:, None] * np.eye(means.shape[1], dtype=means.dtype),
+                params["covariances"],
+            )
         else:
             collapsed = used & (found < floor)
             found = pick(used, jnp.maximum(found, floor), params["covariances"].reshape(found.shape))
@@ -182,7 +195,10 @@ class Gaussian(Family):
             return {"means": root * change["means"], "covariances": root * self._variances(change) * root}
         root = pick(collapsed[:, :, None], 0, prepared.root)
         half = einsum("kij,kjl->kil", root, jnp.broadcast_to(change["covariances"], root.shape))
-        return {"means": einsum("kij,kj->ki", root, change["means"]), "covariances": einsum("kil,kjl->kij", half, root)}
+        return {
+            "means": einsum("kij,kj->ki", root, change["means"]),
+            "covariances": einsum("kil,kjl->kij", half, root),
+        }
 
     def _expands(self, d: int) -> bool:
         return not self._dense or d <= _MAX_EXPANDED_COLUMNS

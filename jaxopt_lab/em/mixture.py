@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, epsilon, pick, ratio, static
+from jaxopt_lab.core.arrays import epsilon, pick, ratio, static
 from jaxopt_lab.core.fixed_point import Update
 from jaxopt_lab.core.inputs import as_array, is_traced, require_count, require_finite
 from jaxopt_lab.core.schedule import Schedule, current_schedule
-from jaxopt_lab.em.family import Expectation, Family, Params
+from jaxopt_lab.em.family import Emit, Expectation, Family, Params
 from jaxopt_lab.em.gaussian import Gaussian
 from jaxopt_lab.em.rows import Frame, Rows, checked_data, chunk_rows, cut, map_chunks, sum_chunks
 from jaxopt_lab.em.seeding import Clusters
@@ -111,14 +111,13 @@ class Mixture:
     def start(self, clusters: Clusters, frame: Frame) -> Params:
         # A centre that is nearest to no row still gets its chance.
         counts = pick(clusters.counts > 0, clusters.counts, jnp.mean(clusters.counts) / self.k)
-        return {"weights": counts / jnp.sum(counts), **self.family.start(clusters.centres, clusters.spread, frame)}
+        return {
+            "weights": counts / jnp.sum(counts),
+            **self.family.start(clusters.centres, clusters.spread, frame),
+        }
 
     def scales(self, params: Params) -> Params:
         return {"weights": params["weights"], **self.family.scales(_of_family(params))}
-
-    def score(self, params: Params, rows: Rows, schedule: Schedule) -> Array:
-        log_joint = self.log_joint(params, schedule)
-        return sum_chunks(lambda x, weights: jnp.sum(_log_prob(log_joint(x)) * weights), rows)
 
     def log_joint(self, params: Params, schedule: Schedule) -> Callable[[Array], Array]:
         prepared, log_weights = self.family.prepare(_of_family(params), schedule), _log_weights(params)
@@ -129,12 +128,16 @@ class Mixture:
         family, own, log_weights = self.family, _of_family(params), _log_weights(params)
         prepared = family.prepare(own, schedule)
 
-        def expect(log_density: Callable[[Array], Array], statistics: Callable[[Array, Array], PyTree]) -> Expectation:
+        def expect(emit: Emit) -> Expectation:
             def in_chunk(x: Array, weights: Array) -> Expectation:
-                relative, total, peak = _exponentiate(log_density(x) + log_weights)
+                log_densities, statistics = emit(x)
+                log_joint = log_densities + log_weights
+                peak = lax.stop_gradient(jnp.max(log_joint, axis=0))
+                relative = jnp.exp(log_joint - peak)
+                total = jnp.sum(relative, axis=0)
                 responsibilities = relative * (weights / total)
                 value = jnp.sum((peak + jnp.log(total)) * weights)
-                return Expectation(value, jnp.sum(responsibilities, axis=1), statistics(x, responsibilities))
+                return Expectation(value, jnp.sum(responsibilities, axis=1), statistics(responsibilities))
 
             return sum_chunks(in_chunk, rows)
 
@@ -165,6 +168,10 @@ def GaussianMixture(k: int, covariance: str = "full") -> Mixture:
     return Mixture(Gaussian(covariance), k)
 
 
+def total_log_prob(log_joint: Callable[[Array], Array], rows: Rows) -> Array:
+    return sum_chunks(lambda x, weights: jnp.sum(_log_prob(log_joint(x)) * weights), rows)
+
+
 def checked_key(key: Any) -> Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
@@ -179,19 +186,6 @@ def _of_family(params: Params) -> Params:
 
 def _log_weights(params: Params) -> Array:
     return jnp.log(params["weights"] / jnp.sum(params["weights"]))[:, None]
-
-
-def _exponentiate(log_joint: Array) -> tuple[Array, Array, Array]:
-    """The joint densities relative to each row's largest, their sum, and the log of that largest."""
-    peak = lax.stop_gradient(_fold(jnp.maximum, jnp.max, log_joint))
-    relative = jnp.exp(log_joint - peak)
-    return relative, _fold(jnp.add, jnp.sum, relative), peak
-
-
-def _fold(pairwise: Callable[[Array, Array], Array], reduce: Callable[..., Array], rows: Array) -> Array:
-    # Over a few components, written-out arithmetic fuses and vectorizes where a reduction does neither.
-    import os
-    return functools.reduce(pairwise, rows) if len(rows) <= int(os.environ.get("FOLD", 32)) else reduce(rows, axis=0)
 
 
 def _log_prob(log_joint: Array) -> Array:
@@ -214,9 +208,11 @@ def _by_row(model: Mixture, reduce: Callable[[Array], Array], params: Params, da
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _score(model: Mixture, params: Params, data: Array, weights: Array | None, schedule: Schedule) -> tuple[Array, Array]:
+def _score(
+    model: Mixture, params: Params, data: Array, weights: Array | None, schedule: Schedule
+) -> tuple[Array, Array]:
     rows = model.cut(data, weights, schedule)
-    return model.score(params, rows, schedule), jnp.sum(rows.weights)
+    return total_log_prob(model.log_joint(params, schedule), rows), jnp.sum(rows.weights)
 
 
 @functools.partial(jax.jit, static_argnums=3)

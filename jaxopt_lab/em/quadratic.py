@@ -5,6 +5,9 @@ statistics. That is several times faster than centring the data on each componen
 a component is narrow and far from the middle of the data, so the caller must check `cancellation`.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,8 +17,8 @@ from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.em.family import Expect, Expectation
 from jaxopt_lab.em.rows import Frame
 
-# Up to this many columns, features are faster written out than gathered.
-_MAX_WRITTEN_OUT = 8
+# Small datasets come in batches, where a gather would transpose. Up to this size, features are written out.
+_MAX_WRITTEN_OUT = 8192
 
 
 def num_features(d: int, dense: bool) -> int:
@@ -29,7 +32,9 @@ def cancellation(means: Array, variances: Array, root: Array, frame: Frame) -> A
     return jnp.max(jnp.sum(terms.reshape(len(means), -1) ** 2, axis=1)) / means.shape[1] ** 0.5
 
 
-def expanded_expectation(means: Array, root: Array, offset: Array, frame: Frame, expect: Expect) -> tuple[Expectation, Array]:
+def expanded_expectation(
+    means: Array, root: Array, offset: Array, frame: Frame, expect: Expect
+) -> tuple[Expectation, Array]:
     """The E-step for the log density `offset - |root (x - mean)|^2 / 2`, and how far its variances cancelled.
 
     `root` is (k, d, d), or (k, d) for a diagonal. The statistics are the first two moments about `means`.
@@ -48,20 +53,17 @@ def expanded_expectation(means: Array, root: Array, offset: Array, frame: Frame,
     constant = offset - jnp.sum(linear * means, axis=1) / 2
     coefficients = jnp.concatenate([quadratic, linear, constant[:, None]], axis=1)
 
-    def features(x: Array) -> Array:
-        x = (x - frame.centre[:, None]) * (1 / frame.scale[:, None])
-        ones = jnp.ones_like(x[:1])
+    def emit(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+        x = jnp.concatenate([(x - frame.centre[:, None]) * (1 / frame.scale[:, None]), jnp.ones_like(x[:1])])
         if not dense:
-            return jnp.concatenate([x * x, x, ones])
-        if d <= _MAX_WRITTEN_OUT:
-            return jnp.concatenate([*(x[i] * x[i:] for i in range(d)), x, ones])
-        x = jnp.concatenate([x, ones])
-        return x[np.r_[first, : d + 1]] * x[np.r_[second, np.full(d + 1, d)]]
+            features = jnp.concatenate([x[:d] ** 2, x])
+        elif x.size <= _MAX_WRITTEN_OUT and d <= 16:
+            features = jnp.concatenate([*(x[i] * x[i:d] for i in range(d)), x])
+        else:
+            features = x[np.r_[first, : d + 1]] * x[np.r_[second, np.full(d + 1, d)]]
+        return einsum("kf,fn->kn", coefficients, features), functools.partial(einsum, "fn,kn->fk", features)
 
-    value, _, sums = expect(
-        lambda x: einsum("kf,fn->kn", coefficients, features(x)),
-        lambda x, responsibilities: einsum("fn,kn->fk", features(x), responsibilities),
-    )
+    value, _, sums = expect(emit)
     squares, totals, counts = sums[:pairs].T, sums[pairs:-1].T, sums[-1]
     drift = totals - counts[:, None] * means
     own = squares[:, first == second]

@@ -39,4 +39,6 @@ class FitResult(Result):
             "Duplicate components": self.duplicate,
             "Constant columns": self.constant_columns,
         }
-        return message + "".join(f" {name}: {np.flatnonzero(mask).tolist()}." for name, mask in masks.items() if np.any(mask))
+        return message + "".join(
+            f" {name}: {np.flatnonzero(mask).tolist()}." for name, mask in masks.items() if np.any(mask)
+        )

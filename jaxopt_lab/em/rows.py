@@ -50,7 +50,9 @@ def checked_data(data: Any, weights: Any) -> tuple[Any, Any]:
             if known_nonfinite(weights) or weights.min() < 0 or weights.max() == 0:
                 raise ValueError("weights must be finite, not negative and not all zero.")
         if not is_traced(weights) and known_nonfinite(data) and (weights is None or known_nonfinite(data[weights > 0])):
-            raise ValueError(f"data holds NaN or infinity (as {data.dtype}). Drop those rows, or give them zero weight.")
+            raise ValueError(
+                f"data holds NaN or infinity (as {data.dtype}). Drop those rows, or give them zero weight."
+            )
     return data, weights
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import pick, ratio
@@ -20,8 +21,18 @@ class Clusters(NamedTuple):
     spread: Array  # (d,): the variance within clusters
 
 
-def find_clusters(rows: Rows, frame: Frame, k: int, key: Array) -> Clusters:
-    blank = Clusters(_kmeans_plus_plus(rows, frame, k, key), jnp.zeros(k, rows.x.dtype), frame.scale)
+def draw_quantiles(key: Array | None, restarts: int, k: int) -> Array:
+    """All the randomness of the starts. It is float32, so that a key means the same in either precision."""
+    shape = (restarts, k, 2 + int(math.log(k)))
+    if key is None:
+        # The legacy generator's stream is fixed for good, and a constant needs no compiling.
+        return jnp.asarray(np.random.RandomState(0).uniform(size=shape), np.float32)
+    return jax.random.uniform(key, shape, np.float32)
+
+
+def find_clusters(rows: Rows, frame: Frame, quantiles: Array) -> Clusters:
+    centres = _kmeans_plus_plus(rows, frame, quantiles.astype(rows.x.dtype))
+    blank = Clusters(centres, jnp.zeros_like(centres[:, 0]), frame.scale)
     return lax.fori_loop(0, _ROUNDS, lambda _, clusters: assign(rows, frame, clusters.centres), blank)
 
 
@@ -34,13 +45,17 @@ def assign(rows: Rows, frame: Frame, centres: Array) -> Clusters:
         nearest /= jnp.sum(nearest, axis=0)
         offsets = x - einsum("kd,kn->dn", centres, nearest)
         mass = nearest * weights
-        return jnp.sum(mass, axis=1), einsum("kn,dn->kd", mass, offsets), jnp.sum(offsets**2 * weights, axis=1)
+        return (
+            jnp.sum(mass, axis=1),
+            einsum("kn,dn->kd", mass, offsets),
+            jnp.sum(offsets**2 * weights, axis=1),
+        )
 
     counts, sums, squares = sum_chunks(tally, rows)
     return Clusters(centres + ratio(sums, counts[:, None]), counts, squares / jnp.sum(counts))
 
 
-def _kmeans_plus_plus(rows: Rows, frame: Frame, k: int, key: Array) -> Array:
+def _kmeans_plus_plus(rows: Rows, frame: Frame, quantiles: Array) -> Array:
     """Each centre is the best of a few rows, drawn in proportion to squared distance from the earlier centres."""
 
     def choose(nearest: Array, quantiles: Array) -> tuple[Array, Array]:
@@ -55,8 +70,6 @@ def _kmeans_plus_plus(rows: Rows, frame: Frame, k: int, key: Array) -> Array:
         centre = candidates[pick(nearest[0, 0] == jnp.inf, 0, jnp.argmin(costs))]
         return jnp.minimum(nearest, map_chunks(lambda x: _distances(x, centre[None], frame)[0], rows.x)), centre
 
-    # Drawn in float32 so that a key means the same start in either precision.
-    quantiles = jax.random.uniform(key, (k, 2 + int(math.log(k))), jnp.float32).astype(rows.x.dtype)
     return lax.scan(choose, jnp.full_like(rows.weights, jnp.inf), quantiles)[1]
 
 

@@ -50,7 +50,12 @@ def blank_state(x: Array) -> CGState:
 
 
 def cg_controls(
-    size: int, dtype: Any, tol: Any = None, max_steps: Any = None, history: bool | str = False, progress: bool = False
+    size: int,
+    dtype: Any,
+    tol: Any = None,
+    max_steps: Any = None,
+    history: bool | str = False,
+    progress: bool = False,
 ) -> Controls:
     return Controls.of(
         tol,

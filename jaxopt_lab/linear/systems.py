@@ -8,13 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, static
+from jaxopt_lab.core.arrays import Layout, static
 from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.loop import Controls
 from jaxopt_lab.core.precision import einsum, matmul
 from jaxopt_lab.core.result import Result
-from jaxopt_lab.core.staging import Staged, byte_size
-from jaxopt_lab.core.tiles import axes_of, even_split, map_tiles, run_tiled, tile_size, tiled, with_batching
+from jaxopt_lab.core.staging import Staged
+from jaxopt_lab.core.tiles import (
+    axes_of,
+    even_split,
+    map_tiles,
+    mapped_bytes,
+    run_tiled,
+    tile_size,
+    with_batching,
+)
 from jaxopt_lab.linear.recurrence import CGState, Linear, conjugate_gradient
 
 # The vectors that one system keeps alive during a step.
@@ -60,7 +68,11 @@ def solve_system(system: System) -> Result:
 def _solve(system: System) -> Result:
     product: Linear = system.operator
     n, padding = len(system.b), -len(system.b) % _COLUMN_BLOCK
-    if system.operator.is_real_matrix and 0 < padding < _COLUMN_BLOCK // 2 and n < system.controls.schedule.max_padded_size:
+    if (
+        system.operator.is_real_matrix
+        and 0 < padding < _COLUMN_BLOCK // 2
+        and n < system.controls.schedule.max_padded_size
+    ):
         matrix = jnp.pad(system.operator.source, ((0, 0), (0, padding)))
 
         def product(vector: Array) -> Array:
@@ -73,7 +85,7 @@ def _solve_batch(size: int, mapped: System, system: System) -> Result:
     controls, schedule = system.controls, system.controls.schedule
     n = system.operator.layout.size
     operators = (system.operator, system.preconditioner)
-    own_bytes = _mapped_bytes((mapped.operator, mapped.preconditioner), operators) // max(size, 1)
+    own_bytes = mapped_bytes((mapped.operator, mapped.preconditioner), operators) // max(size, 1)
     tile = tile_size(own_bytes + _VECTORS * n * system.b.dtype.itemsize, schedule)
     if not own_bytes:
         tile = max(tile, _MIN_SHARED_TILE)
@@ -84,14 +96,7 @@ def _solve_batch(size: int, mapped: System, system: System) -> Result:
         tile = min(schedule.interleaved_tile, size) if interleaved else even_split(size, tile)[1]
         side_by_side = functools.partial(_solve_side_by_side, tile, interleaved, mapped)
         return map_tiles(lambda system: run_tiled(side_by_side, system, 1, schedule), tile, size, mapped, system)
-    # Alone in a kernel, a system keeps its own matrix in the nearest cache. A shared one is better read once a tile.
-    alone = own_bytes > byte_size(operators) - own_bytes * size
-    solve = (lambda system: run_tiled(_solve, system, tile, schedule)) if alone else tiled(_solve, tile)
-    return jax.vmap(solve, (axes_of(mapped),))(system)
-
-
-def _mapped_bytes(mapped: PyTree, tree: PyTree) -> int:
-    return byte_size([leaf for is_mapped, leaf in zip(jax.tree.leaves(mapped), jax.tree.leaves(tree)) if is_mapped])
+    return jax.vmap(lambda system: run_tiled(_solve, system, tile, schedule), (axes_of(mapped),))(system)
 
 
 def _solve_side_by_side(count: int, interleaved: bool, mapped: System, system: System) -> Result:

@@ -30,7 +30,9 @@ class _Carry(NamedTuple):
     noise: Array
 
 
-def descend(solver: SmoothSolver, objective: Objective, start: SmoothState, controls: Controls, by_gradient: bool) -> Result:
+def descend(
+    solver: SmoothSolver, objective: Objective, start: SmoothState, controls: Controls, by_gradient: bool
+) -> Result:
     """Minimize from a flat `start`. With `by_gradient`, the error is the norm of the gradient."""
     eps, x0 = objective.eps, start.x
     judge = Judge(controls, eps, by_gradient)
@@ -57,7 +59,11 @@ def descend(solver: SmoothSolver, objective: Objective, start: SmoothState, cont
         point = select(accepted | starting, trial, old)
         memory = learn_from(solver, memory, old, trial, accepted, eps)
         # A value that rises while the slope still falls shows the rounding in f, until a real fall outdates it.
-        noise = pick(falling & (rise > 0), jnp.maximum(rise, noise / 4), pick(accepted & (rise < -64 * noise), 0, noise))
+        noise = pick(
+            falling & (rise > 0),
+            jnp.maximum(rise, noise / 4),
+            pick(accepted & (rise < -64 * noise), 0, noise),
+        )
         reach = jnp.maximum(reach, jnp.minimum(jnp.abs(point.x), 1))
 
         arrived = starting | ended

@@ -87,5 +87,9 @@ def _inner_fraction(best: Sample, bound: Sample, noise: Array, pace: Array) -> A
     guess = pick(jnp.abs(rise) <= noise, from_slopes, from_values)
     # Where the two agree the function is a parabola, and a first guess may be as small as it likes.
     trusted = jnp.abs(from_slopes - guess) < 0.5 * guess
-    least = pick(best.length > 0, 0.3 * jnp.sqrt(best.length / (best.length + bound.length)), pick(trusted, 0, 0.4 / pace))
+    least = pick(
+        best.length > 0,
+        0.3 * jnp.sqrt(best.length / (best.length + bound.length)),
+        pick(trusted, 0, 0.4 / pace),
+    )
     return pick(guess > least, jnp.minimum(guess, 0.7), least)

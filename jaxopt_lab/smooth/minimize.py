@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.compiling import jit_by_size
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_float_tree, restored
 from jaxopt_lab.core.loop import Controls, is_solved
@@ -87,10 +88,11 @@ def minimize(
         default_steps=10_000,
         tol_name="tol" if gtol is None else "gtol",
     )
-    return _minimize(solver, objective, x0, state, controls, gtol is not None)
+    tiny = objective.function.program.work + objective.layout.size**2 <= controls.schedule.max_unoptimized_work
+    return _minimize(solver, objective, x0, state, controls, gtol is not None, tiny=tiny)
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jit_by_size, static_argnums=5)
 def _minimize(
     solver: SmoothSolver, objective: Objective, x0: PyTree, state: Any, controls: Controls, by_gradient: bool
 ) -> Result:
@@ -100,7 +102,7 @@ def _minimize(
         start = restored(state, start)
     start = start._replace(x=layout.flatten(start.x))
 
-    tile = tile_size(4 * byte_size(start) + 2 * objective.function.temporary_bytes, schedule)
+    tile = tile_size(4 * byte_size(start) + 2 * objective.function.program.temporary_bytes, schedule)
     problem = constant((solver, objective, start, controls))
     result = run_tiled(lambda problem: descend(*problem, by_gradient), problem, tile, schedule)
 

@@ -46,7 +46,9 @@ class Newton(SmoothSolver):
             root = pick(definite, root, 0)
             plain = -einsum("i,ij->j", einsum("ij,j->i", root, gradient), root)
             radius = sweep_radius(point.x, objective.eps) / scale
-            step = scale * when(wanted & ~definite, lambda: _modified_step(hessian, gradient, radius, objective.eps), plain)
+            step = scale * when(
+                wanted & ~definite, lambda: _modified_step(hessian, gradient, radius, objective.eps), plain
+            )
             return pick(jnp.isfinite(largest(step)), step, -first_scale(point) * point.gradient)
 
         return when(wanted, compute, jnp.zeros_like(point.x))

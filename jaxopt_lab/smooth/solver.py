@@ -88,7 +88,9 @@ def first_scale(point: Point) -> Array:
 def learn_from(solver: SmoothSolver, memory: Any, old: Point, new: Point, accepted: Array, eps: float) -> Any:
     step, change = new.x - old.x, new.gradient - old.gradient
     curvature = jnp.sum(step * change)
-    valid = accepted & (curvature > eps * jnp.abs(jnp.sum(step * old.gradient))) & jnp.isfinite(1 / curvature + curvature)
+    valid = (
+        accepted & (curvature > eps * jnp.abs(jnp.sum(step * old.gradient))) & jnp.isfinite(1 / curvature + curvature)
+    )
     return solver.learn(memory, pick(valid, step, 0), pick(valid, change, 0), valid)
 
 
@@ -106,7 +108,7 @@ def _step(solver: SmoothSolver, objective: Objective, state: SmoothState, schedu
     direction = pick(usable, direction, 0)
     length, trial, count = _search(*constant((objective, old, direction)), usable)
     moved = length > 0
-    new = _known(objective, old.x + length * direction, trial._replace(x=None))
+    new = _known(objective, old.x + length * direction, trial)
     memory = learn_from(solver, state.memory, old, new, moved, eps)
     memory = solver.restart(memory, jnp.zeros_like(old.x), usable & ~moved)
     info = StepInfo(new.value, layout.unflatten(new.gradient), new.aux, length, count + 1)
@@ -121,7 +123,13 @@ def _search(objective: Objective, start: Point, direction: Array, usable: Array)
         trial = objective.at(start.x + search.length * direction)
         slope = jnp.sum(trial.gradient * direction)
         following, accepted, failed = line_search.advance(search, trial.value, slope, finest, objective.eps)
-        return following, pick(accepted, search.length, 0), select(accepted, trial, start), count + 1, ~accepted & ~failed
+        return (
+            following,
+            pick(accepted, search.length, 0),
+            select(accepted, trial, start),
+            count + 1,
+            ~accepted & ~failed,
+        )
 
     search = line_search.begin(start.value, jnp.sum(start.gradient * direction))
     loop = (search, jnp.zeros_like(start.value), start, jnp.int32(0), usable)

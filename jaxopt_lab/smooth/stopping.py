@@ -1,10 +1,10 @@
 """Deciding, after each evaluation, whether a descent searches on, probes its point or ends.
 
-    search -> audit   when the solver claims the tolerance, or is stuck
-    audit  -> search  when it finds a lower value, or more distance than was claimed
-    audit  -> sweep   when it agrees, but the point may be a saddle
-    audit  -> end     when it agrees, or when the run is stuck for the second time at one value
-    sweep  -> search  when it finds a lower value, and otherwise the end
+search -> audit   when the solver claims the tolerance, or is stuck
+audit  -> search  when it finds a lower value, or more distance than was claimed
+audit  -> sweep   when it agrees, but the point may be a saddle
+audit  -> end     when it agrees, or when the run is stuck for the second time at one value
+sweep  -> search  when it finds a lower value, and otherwise the end
 """
 
 import dataclasses
@@ -129,7 +129,11 @@ class Judge:
             passed = measured & (error <= pick(at_floor, self.controls.floor_tol, self.controls.tol))
         again = scene.finite & (course.rounds < _AUDIT_ROUNDS) & ~(measured & (futile | reading.balanced))
         # Where the rounding of x shows in the gradient, it may be hiding the floor of a narrow valley.
-        hidden = (in_x < 64 * eps) & (decrease > (64 * eps) ** 2 * jnp.abs(point.value)) & (decrease < 1e-3 * jnp.abs(point.value))
+        hidden = (
+            (in_x < 64 * eps)
+            & (decrease > (64 * eps) ** 2 * jnp.abs(point.value))
+            & (decrease < 1e-3 * jnp.abs(point.value))
+        )
         suspect = _may_be_saddle(scene) | (hidden & (not self.by_gradient))
         mode = pick(passed, pick(suspect, SWEEP, END), pick(again, AUDIT, pick(futile, END, SEARCH)))
         mode = pick(course.probes >= _MAX_PROBES, END, pick(found, SEARCH, mode))
@@ -169,7 +173,11 @@ class Judge:
         decrease = -jnp.sum(point.gradient * step)
         if self.by_gradient:
             return in_x, decrease, norm(point.gradient)
-        return in_x, decrease, optimality.combined(in_x, optimality.relative_decrease(decrease, point.value), self.eps)
+        return (
+            in_x,
+            decrease,
+            optimality.combined(in_x, optimality.relative_decrease(decrease, point.value), self.eps),
+        )
 
     def _found_lower(self, scene: Scene) -> Array:
         value = scene.point.value

@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["f32", "f64"])
+def dtype(request):
+    with jax.enable_x64(request.param is np.float64):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    path = Path(os.environ.get("JAXOPT_LAB_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not path.is_dir():
+        # CI must run these tests, so there the data may not go missing quietly.
+        (pytest.fail if os.environ.get("JAXOPT_LAB_REQUIRE_DATA") else pytest.skip)(
+            f"the public data sets are not in {path}; set JAXOPT_LAB_DATA"
+        )
+    return path
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each program that XLA compiles."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_programs():
+    # Thousands of live executables would exhaust the process's memory mappings.
+    yield
+    jax.clear_caches()

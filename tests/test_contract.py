@@ -1,0 +1,270 @@
+"""The promises that every method keeps. A new method joins by adding one line to `METHODS`."""
+
+import dataclasses
+import functools
+import pickle
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+from helpers import SMOOTH_SOLVERS, assert_close, assert_trees_close, central_difference, spd
+
+import jaxopt_lab as jl
+
+rng = np.random.default_rng(0)
+MATRIX, VECTOR = spd(rng, 12, 30), rng.normal(size=12)
+ROWS = np.r_[rng.normal(size=120), 2.5 + rng.normal(size=80)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """A family of problems with one real parameter t, which is well posed for t near 1."""
+
+    solve: Callable  # (t, **options) -> Result
+    objective: Callable  # (x, t) -> value, in NumPy
+    residual: Callable  # (x, t) -> something that is zero at a solution, in NumPy
+    sign: int = 1  # -1 if the value is maximized
+
+
+def linear(as_function):
+    def solve(t, **options):
+        A = jnp.asarray(MATRIX) + t * jnp.eye(12)
+        return jl.cg(jax.tree_util.Partial(jnp.matmul, A) if as_function else A, VECTOR, **options)
+
+    return Method(
+        solve,
+        lambda x, t: x @ (MATRIX @ x + t * x) / 2 - VECTOR @ x,
+        lambda x, t: MATRIX @ x + t * x - VECTOR,
+    )
+
+
+def valley(x, t, xp=jnp):
+    return 10 * (x["b"][0] - x["a"] ** 2) ** 2 + (x["a"] - t) ** 2 + xp.cosh(x["b"][1] - x["a"]) + t**2
+
+
+def smooth(solver):
+    return Method(
+        lambda t, **options: jl.minimize(valley, {"a": -1.2, "b": np.array([1.0, 3.0])}, solver, args=(t,), **options),
+        functools.partial(valley, xp=np),
+        lambda x, t: np.r_[x["a"] - t, x["b"] - [t**2, t]],
+    )
+
+
+def mixture(accelerate):
+    def log_joint(x, t):
+        rows = (ROWS + t * ROWS**2 / 20)[:, None]
+        return rows, np.log(x["weights"]) + scipy.stats.norm.logpdf(
+            rows, x["means"][:, 0], x["covariances"].ravel() ** 0.5
+        )
+
+    def residual(x, t):
+        rows, logs = log_joint(x, t)
+        shares = scipy.special.softmax(logs, axis=1)
+        z = (rows - x["means"][:, 0]) / x["covariances"].ravel() ** 0.5
+        return np.r_[shares.mean(0) - x["weights"], (shares * z).mean(0), (shares * (z**2 - 1)).mean(0)]
+
+    def solve(t, **options):
+        rows = jnp.asarray(ROWS) + t * ROWS**2 / 20
+        return jl.em.fit(jl.em.GaussianMixture(2), rows, init={"means": [-1, 1]}, accelerate=accelerate, **options)
+
+    return Method(solve, lambda x, t: scipy.special.logsumexp(log_joint(x, t)[1], axis=1).sum(), residual, -1)
+
+
+METHODS = {
+    "cg-matrix": linear(False),
+    "cg-function": linear(True),
+    **{type(solver).__name__: smooth(solver) for solver in SMOOTH_SOLVERS},
+    "em": mixture(True),
+    "em-plain": mixture(False),
+}
+
+
+@pytest.fixture(params=METHODS.values(), ids=METHODS)
+def method(request):
+    return request.param
+
+
+def on_host(tree):
+    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), tree)
+
+
+def total(result):
+    return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(result.x)) + result.value
+
+
+@pytest.mark.quick
+def test_converged_means_solved_in_the_dtype_given(method, dtype):
+    result = method.solve(1.0).check()
+    assert result.status == jl.Status.CONVERGED
+    assert np.abs(method.residual(on_host(result.x), 1.0)).max() < (1e-4 if dtype is np.float32 else 1e-7)
+    assert {leaf.dtype for leaf in jax.tree.leaves((result.x, result.value, result.error))} == {np.dtype(dtype)}
+
+
+def test_value_belongs_to_x_at_every_cap(method, dtype):
+    for cap in (0, 1, 2, 5):
+        result = method.solve(1.0, max_steps=cap)
+        assert (result.status, result.num_steps, result.success) == (jl.Status.MAX_STEPS, cap, False)
+        assert_close(result.value, method.objective(on_host(result.x), 1.0), rtol=100 * np.finfo(dtype).eps)
+
+
+def test_zero_tolerance_runs_exactly_the_budget_and_stays_at_the_solution(method, dtype):
+    result = method.solve(1.0, tol=0, max_steps=700)
+    assert (result.status, result.num_steps, result.success) == (jl.Status.COMPLETED, 700, True)
+    assert np.abs(method.residual(on_host(result.x), 1.0)).max() < 1e-4
+
+
+def test_tolerance_bounds_the_error(method, x64):
+    results = [method.solve(1.0, tol=tol).check() for tol in (1e-2, 1e-8)]
+    assert results[0].error <= 1e-2 and results[1].error <= 1e-8
+    assert results[0].num_steps < results[1].num_steps
+
+
+def test_unreachable_tolerance_stalls_unless_the_answer_is_exact(method):
+    result = method.solve(1.1, tol=1e-30)
+    assert result.status == jl.Status.STALLED or (result.success and result.error <= 1e-30)
+
+
+def test_resuming_a_pickled_state_equals_one_run(method, x64):
+    first = method.solve(1.0, max_steps=4)
+    resumed = method.solve(1.0, max_steps=3, state=pickle.loads(pickle.dumps(first.state)))
+    assert resumed.num_steps == 3
+    assert_trees_close(resumed.x, method.solve(1.0, max_steps=7).x, rtol=1e-11, atol=1e-13)
+
+
+def test_resuming_at_the_solution_succeeds_and_on_a_new_problem_solves_that_one(method, x64):
+    solved = method.solve(1.0)
+    again = method.solve(1.0, state=solved.state).check()
+    assert again.num_steps <= 3
+    moved = method.solve(1.5, state=solved.state).check()
+    assert np.abs(method.residual(on_host(moved.x), 1.5)).max() < 1e-7
+
+
+def test_history_under_jit(method, x64):
+    result = jax.jit(lambda t: method.solve(t, history="x", max_steps=800))(1.0).check()
+    steps, history = int(result.num_steps), result.history
+    assert history.value.shape == history.error.shape == (801,)
+    assert np.isnan(history.value[steps + 1 :]).all()
+    assert history.error[steps] == result.error
+    assert np.all(method.sign * np.diff(history.value[: steps + 1]) <= 1e-14 * abs(result.value))
+    for step in (0, 2, steps):
+        x = on_host(jax.tree.map(lambda leaf, step=step: leaf[step], history.x))
+        assert_close(history.value[step], method.objective(x, 1.0), rtol=1e-12)
+
+
+@pytest.mark.quick
+def test_a_failure_in_a_batch_disturbs_no_other_problem_and_no_masked_gradient(method, x64):
+    def loss(shared, ts):
+        results = jax.vmap(method.solve)(shared * ts)
+        return jnp.sum(jnp.where(results.success, jax.vmap(total)(results), 0)), results
+
+    ts = jnp.array([1.0, jnp.nan, 1.5])
+    gradient, results = jax.jit(jax.grad(loss, 1, has_aux=True))(1.0, ts)
+    assert results.status.tolist() == [jl.Status.CONVERGED, jl.Status.NONFINITE, jl.Status.CONVERGED]
+    assert gradient[1] == 0
+    for i in (0, 2):
+        t = float(ts[i])
+        assert_trees_close(jax.tree.map(lambda leaf, i=i: leaf[i], results.x), method.solve(t).x, atol=1e-5)
+        assert_close(gradient[i], central_difference(lambda t: total(method.solve(t, tol=1e-11)), t, 1e-4), rtol=1e-4)
+
+
+def test_second_derivatives(method, x64):
+    def f(t):
+        return total(method.solve(t, tol=1e-11))
+
+    h = 1e-2
+    assert_close(jax.jit(jax.hessian(f))(1.0), (f(1 + h) - 2 * f(1.0) + f(1 - h)) / h**2, rtol=1e-3)
+
+
+def test_derivatives_of_a_failed_solve_are_nan(method):
+    def f(t):
+        return total(method.solve(t, max_steps=1))
+
+    assert np.isnan(jax.jit(lambda t: jnp.stack([jax.grad(f)(t), jax.jacfwd(f)(t)]))(1.0)).all()
+
+
+def test_new_values_compile_nothing(method, compilations):
+    method.solve(1.0)
+    compilations.clear()
+    method.solve(1.25, tol=1e-3, max_steps=77)
+    assert not compilations
+
+
+def test_tolerances_can_be_swept_by_vmap_inside_scan(method, x64):
+    chex.clear_trace_counter()
+
+    @chex.assert_max_traces(n=1)
+    def body(_, t):
+        return None, jax.vmap(lambda tol: method.solve(t, tol=tol))(jnp.array([1e-2, 1e-8]))
+
+    results = jax.lax.scan(body, None, jnp.array([1.0, 1.5]))[1].check()
+    assert np.all(results.error <= np.array([1e-2, 1e-8]))
+    assert np.all(results.num_steps[:, 0] < results.num_steps[:, 1])
+
+
+def test_the_gpu_schedule_gives_the_same_answers(method, x64):
+    ts = jnp.array([1.0, 1.5])
+    with jl.schedule.use_schedule(jl.schedule.GPU):
+        results = jax.vmap(lambda t: method.solve(t, max_steps=jnp.where(t > 1, 3, 5000)))(ts)
+    assert results.status.tolist() == [jl.Status.CONVERGED, jl.Status.MAX_STEPS]
+    for i, alone in enumerate([method.solve(1.0), method.solve(1.5, max_steps=3)]):
+        assert_trees_close(jax.tree.map(lambda leaf, i=i: leaf[i], results.x), alone.x, atol=1e-6)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("schedule", [jl.schedule.CPU, jl.schedule.GPU], ids=["cpu-schedule", "gpu-schedule"])
+def test_the_cuda_program_has_full_precision_products_and_no_callbacks(method, schedule):
+    with jl.schedule.use_schedule(schedule):
+        traced = jax.jit(jax.vmap(jax.value_and_grad(lambda t: total(method.solve(t))))).trace(jnp.ones(3))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products
+    assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
+    assert "callback" not in text
+
+
+def test_progress_shows_one_bar_for_a_batch(method, capsys):
+    results = jax.vmap(lambda t: method.solve(t, progress=True, tol=0, max_steps=6))(jnp.array([1.0, 1.5])).check()
+    jax.effects_barrier()
+    assert results.num_steps.tolist() == [6, 6]
+    shown = capsys.readouterr().err
+    assert "6/6" in shown and shown.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"tol": -1.0}, ValueError),
+        ({"tol": np.nan}, ValueError),
+        ({"tol": [1e-3, 1e-4]}, ValueError),
+        ({"tol": "tight"}, TypeError),
+        ({"max_steps": -1}, ValueError),
+        ({"max_steps": 2.5}, ValueError),
+        ({"history": "all"}, ValueError),
+        ({"state": np.zeros(3)}, TypeError),
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named(method, options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        method.solve(1.0, **options)
+
+
+@pytest.mark.gpu
+def test_gpu_and_cpu_agree(method, dtype):
+    if jax.default_backend() != "gpu":
+        pytest.skip("there is no GPU")
+    answers = []
+    for platform in ("gpu", "cpu"):
+        with jax.default_device(jax.devices(platform)[0]):
+            ts = jnp.linspace(1.0, 1.5, 300)
+            slopes = jax.vmap(jax.grad(lambda t: total(method.solve(t))))(ts)
+            results = jax.vmap(method.solve)(ts).check()
+        assert {device.platform for device in results.value.devices()} == {platform}
+        answers.append(on_host((results.x, results.value, slopes)))
+    tolerance = 5e-3 if dtype is np.float32 else 1e-5
+    assert_trees_close(*answers, rtol=tolerance, atol=tolerance)
