@@ -121,7 +121,7 @@ def test_zero_tolerance_runs_exactly_the_budget_and_stays_at_the_solution(method
 def test_tolerance_bounds_the_error(method, x64):
     results = [method.solve(1.0, tol=tol).check() for tol in (1e-2, 1e-8)]
     assert results[0].error <= 1e-2 and results[1].error <= 1e-8
-    assert results[0].num_steps < results[1].num_steps
+    assert results[0].num_evals < results[1].num_evals
 
 
 def test_unreachable_tolerance_stalls_unless_the_answer_is_exact(method):
@@ -158,12 +158,16 @@ def test_history_under_jit(method, x64):
 
 @pytest.mark.quick
 def test_a_failure_in_a_batch_disturbs_no_other_problem_and_no_masked_gradient(method, x64):
-    def loss(shared, ts):
-        results = jax.vmap(method.solve)(shared * ts)
-        return jnp.sum(jnp.where(results.success, jax.vmap(total)(results), 0)), results
+    def masked_total(result):
+        x, value = jax.tree.map(lambda leaf: jnp.where(result.success, leaf, 0), (result.x, result.value))
+        return total(dataclasses.replace(result, x=x, value=value))
+
+    def loss(ts):
+        results = jax.vmap(method.solve)(ts)
+        return jnp.sum(jax.vmap(masked_total)(results)), results
 
     ts = jnp.array([1.0, jnp.nan, 1.5])
-    gradient, results = jax.jit(jax.grad(loss, 1, has_aux=True))(1.0, ts)
+    gradient, results = jax.jit(jax.grad(loss, has_aux=True))(ts)
     assert results.status.tolist() == [jl.Status.CONVERGED, jl.Status.NONFINITE, jl.Status.CONVERGED]
     assert gradient[1] == 0
     for i in (0, 2):
@@ -203,7 +207,7 @@ def test_tolerances_can_be_swept_by_vmap_inside_scan(method, x64):
 
     results = jax.lax.scan(body, None, jnp.array([1.0, 1.5]))[1].check()
     assert np.all(results.error <= np.array([1e-2, 1e-8]))
-    assert np.all(results.num_steps[:, 0] < results.num_steps[:, 1])
+    assert np.all(results.num_evals[:, 0] < results.num_evals[:, 1])
 
 
 def test_the_gpu_schedule_gives_the_same_answers(method, x64):

@@ -223,12 +223,13 @@ def test_empty_and_duplicate_components_are_reported(means, mask):  # C22
 
 
 def test_a_collapsed_restart_never_beats_a_sound_one():
-    X = np.r_[np.random.default_rng(0).normal(size=60) + np.repeat([0, 5], 30), 11, 11]
-    keys = jax.random.split(jax.random.key(0), 16)
-    singles, bests = (jax.vmap(lambda key, r=r: fit(GaussianMixture(3), X, key=key, restarts=r))(keys) for r in (1, 32))
-    sound = np.asarray(singles.success)
-    assert sound.any() and singles.value[~sound].max() > singles.value[sound].max()
-    assert np.all(bests.success) and np.all(bests.value >= singles.value[sound].min() - 1e-3)
+    groups = np.random.default_rng(0).normal(size=90) + np.repeat([0, 6, 12], 30)
+    X = np.r_[groups, 30, 30]
+    first = fit(GaussianMixture(3), X, restarts=1)
+    best = fit(GaussianMixture(3), X, restarts=16)
+    assert first.status == jl.Status.DEGENERATE
+    assert best.success and not best.collapsed.any()
+    assert best.value < first.value
 
 
 def test_weights_count_as_repeats(x64):

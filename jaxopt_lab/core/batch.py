@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import PyTree, static
 from jaxopt_lab.core.inputs import as_array, is_number_list, require_count
 from jaxopt_lab.core.schedule import current_schedule
+from jaxopt_lab.core.sharding import explicit_mesh
 from jaxopt_lab.core.staging import Staged, byte_size, stage
 from jaxopt_lab.core.tiles import even_split
 
@@ -46,6 +47,8 @@ def batch(fn: Callable[..., T], in_axes: Any = 0, chunk_size: int | None = None)
         axes = _leaf_axes(in_axes, inputs)
         arrays = [(as_array("A mapped argument", leaf), axis) for leaf, axis in zip(leaves, axes) if axis is not None]
         size = _batch_size(arrays)
+        if explicit_mesh([array for array, _ in arrays]):
+            return jax.vmap(fn, in_axes)(*inputs[0], **inputs[1])
         one = [jax.ShapeDtypeStruct(tuple(np.delete(a.shape, axis).tolist()), _dtype(a)) for a, axis in arrays]
         shared = [_Whole(leaf) if type(leaf) is int else leaf for leaf in leaves]
         shared = [leaf if axis is None else _MAPPED for leaf, axis in zip(shared, axes)]

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 _LIBRARY_PATHS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[1]) + "/")
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
@@ -34,23 +35,36 @@ class _Same:
 def snapshot(root: Any) -> dict[tuple[Any, ...], Any]:
     """A comparable token for each value that calling `root` could read, by the path that leads to it."""
     tokens: dict[tuple[Any, ...], Any] = {}
-    visited: set[int] = set()
+    visited: dict[int, tuple[tuple[Any, ...], Any]] = {}
 
     def visit(path: tuple[Any, ...], value: Any) -> None:
         if isinstance(value, _SCALARS):
             tokens[path] = repr(value)
             return
-        parts = [] if id(value) in visited or len(path) >= _MAX_DEPTH else list(_parts(value))
-        visited.add(id(value))
+        if id(value) in visited:
+            tokens[path] = visited[id(value)][0]
+            return
+        visited[id(value)] = (path, value)
+        parts = list(_parts(value)) if len(path) < _MAX_DEPTH else []
         if isinstance(value, np.ndarray):
-            tokens[path] = (value.shape, value.dtype, zlib.crc32(np.ravel(value, "K").view(np.uint8).data))
+            tokens[path] = (value.shape, value.dtype, zlib.crc32(value.tobytes()))
+        elif isinstance(value, types.FunctionType | Array) or not (parts or is_hashable(value)):
+            tokens[path] = _Same(value)
         else:
-            tokens[path] = (_Same(getattr(value, "__func__", value)), len(parts))
+            tokens[path] = (type(value), len(parts)) if parts else value
         for name, part in parts:
             visit((*path, name), part)
 
     visit((), root)
     return tokens
+
+
+def is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:

@@ -49,7 +49,7 @@ class FixedPointState(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    phase: Array
+    phase: Any
     trial: PyTree
     state: FixedPointState
     plain: FixedPointState  # one plain step on from `state`

@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from jaxopt_lab.core.arrays import PyTree, static
-from jaxopt_lab.core.captures import snapshot
+from jaxopt_lab.core.captures import is_hashable, snapshot
 from jaxopt_lab.core.inputs import as_array, is_number_list, is_traced
 from jaxopt_lab.core.precision import ASKING_SLOWS_CPU, by_platform
 from jaxopt_lab.core.schedule import current_schedule
@@ -98,7 +98,7 @@ def stage(f: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = (), *, preci
         return f(jax.tree.unflatten(x_structure, inputs[: len(x_leaves)]), *args)
 
     types = tuple(map(jax.typeof, x_leaves + operands))
-    settings = (precise, precision, jax.enable_x64.value, current_schedule())
+    settings = (precise, precision, jax.enable_x64.value, jax.sharding.get_abstract_mesh(), current_schedule())
     key = (x_structure, structure, tuple(map(_identity, fixed)), types, settings)
     surroundings = _surroundings(fixed)
     entry = _cache.pop(key, None)
@@ -143,8 +143,5 @@ def _as_operand(leaf: Any) -> Any:
 
 
 def _identity(leaf: Any) -> Any:
-    try:
-        hash(leaf)
-    except TypeError:
-        return id(leaf)  # the snapshot holds the object, and notices another with the same id
-    return leaf
+    # The snapshot notices another object that has taken the same id.
+    return leaf if is_hashable(leaf) else id(leaf)

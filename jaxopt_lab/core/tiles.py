@@ -12,6 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxopt_lab.core.arrays import PyTree, select
 from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.sharding import gathered
 from jaxopt_lab.core.staging import byte_size
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ def with_batching(single: Callable[[PyTree], T], batched: Batched) -> Callable[[
 
     @function.def_vmap
     def rule(size: int, in_batched: list[PyTree], operands: PyTree) -> tuple[PyTree, PyTree]:
-        outputs = batched(size, in_batched[0], operands)
+        outputs = gathered(functools.partial(batched, size, in_batched[0]), in_batched[0], operands)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return function

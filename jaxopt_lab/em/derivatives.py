@@ -35,7 +35,7 @@ def differentiable(
     units = jnp.where(solved, units, 1)
     problem = (model, constant((params, units, frame)), data, weights)
     rule = Optimality(functools.partial(_conditions, schedule), _solve)
-    change, value, _ = with_derivatives(rule, (jnp.zeros_like(units), value, None), solved, problem)
+    change, value, _ = with_derivatives(rule, (0 * units, value, None), solved, problem)
     return jax.tree.map(jnp.add, params, layout.unflatten(units * change)), value
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, ratio
@@ -68,7 +69,7 @@ class Family(abc.ABC):
     def num_parameters(self, k: int, d: int) -> int:
         return sum(math.prod(shape) for shape in self.shapes(k, d).values())
 
-    def validate(self, params: Params) -> None:  # noqa: B027
+    def validate(self, params: dict[str, np.ndarray]) -> None:  # noqa: B027
         """Raise `ValueError` if concrete parameters are not valid. It may be given only some of them."""
 
     def prepare(self, params: Params, schedule: Schedule) -> Any:

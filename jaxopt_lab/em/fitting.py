@@ -18,6 +18,7 @@ from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import require_count, restored
 from jaxopt_lab.core.loop import Controls, is_solved
 from jaxopt_lab.core.result import Result, Status
+from jaxopt_lab.core.sharding import placed_by_compiler
 from jaxopt_lab.core.tiles import tile_size, tiled, when
 from jaxopt_lab.em import seeding
 from jaxopt_lab.em.derivatives import differentiable
@@ -97,7 +98,7 @@ def fit(
         default_steps=5000,
     )
     key = None if key is None else checked_key(key)
-    return _fit(model, data, weights, key, given, state, controls, restarts, bool(accelerate))
+    return _fit(model, data, weights, key, given, state, controls, restarts=restarts, accelerate=bool(accelerate))
 
 
 class _Run(NamedTuple):
@@ -105,11 +106,12 @@ class _Run(NamedTuple):
     rows: Rows
     frame: Frame
     controls: Controls
-    quantiles: Array
+    draw: seeding.Draw
     start: Params | FixedPointState
 
 
-@functools.partial(jax.jit, static_argnums=(7, 8))
+@functools.partial(jax.jit, static_argnames=("restarts", "accelerate"))
+@placed_by_compiler
 def _fit(
     model: Mixture,
     data: Array,
@@ -118,6 +120,7 @@ def _fit(
     init: Params,
     state: Any,
     controls: Controls,
+    *,
     restarts: int,
     accelerate: bool,
 ) -> FitResult:
@@ -139,13 +142,13 @@ def _fit(
         return {name: value + offset if name == location else value for name, value in params.items()}
 
     start = moved(init, -origin) if state is None else state._replace(x=moved(init, -origin))
-    quantiles = seeding.draw_quantiles(key, restarts, model.k)
+    draws = seeding.draws(key, restarts, model.k)
     tile = tile_size(rows.x.shape[2] * model.row_bytes(data), schedule)
 
-    def run(quantiles: Array) -> Result:
-        return tiled(functools.partial(_run, accelerate), tile)(_Run(model, rows, frame, controls, quantiles, start))
+    def run(draw: seeding.Draw) -> Result:
+        return tiled(functools.partial(_run, accelerate), tile)(_Run(model, rows, frame, controls, draw, start))
 
-    result = run(quantiles[0]) if restarts == 1 else _best(jax.vmap(run)(quantiles), rows)
+    result = run(jax.tree.map(lambda leaf: leaf[0], draws)) if restarts == 1 else _best(jax.vmap(run)(draws), rows)
 
     params = moved(result.x, origin)
     params |= select(result.num_steps == 0, init, {name: params[name] for name in init})
@@ -163,14 +166,20 @@ def _fit(
     state = result.state._replace(x=params)
     solved = is_solved(result, fixed_point.floor_tol(data.dtype))
     params, value = differentiable(model, params, value, solved, data, weights, frame, schedule)
-    fields = vars(result) | {"x": params, "value": value, "history": history, "state": state, "aux": None}
+    fields: dict[str, Any] = vars(result) | {
+        "x": params,
+        "value": value,
+        "history": history,
+        "state": state,
+        "aux": None,
+    }
     return FitResult(**fields, collapsed=collapsed, empty=empty, duplicate=duplicate, constant_columns=frame.constant)
 
 
 def _run(accelerate: bool, run: _Run) -> Result:
-    model, rows, frame, controls, quantiles, start = run
+    model, rows, frame, controls, draw, start = run
     if not isinstance(start, FixedPointState):
-        start = fixed_point.first_state(_complete(model, rows, frame, quantiles, start))
+        start = fixed_point.first_state(_complete(model, rows, frame, draw, start))
     return fixed_point.iterate(
         lambda params, slack: model.update(params, rows, frame, controls.schedule, slack),
         start,
@@ -180,14 +189,14 @@ def _run(accelerate: bool, run: _Run) -> Result:
     )
 
 
-def _complete(model: Mixture, rows: Rows, frame: Frame, quantiles: Array, init: Params) -> Params:
+def _complete(model: Mixture, rows: Rows, frame: Frame, draw: seeding.Draw, init: Params) -> Params:
     """`init`, with the parameters that it lacks taken from a clustering of the data."""
     if len(init) == len(model.shapes(1)):
         return init
     if model.family.location in init:
         clusters = seeding.assign(rows, frame, init[model.family.location])
     else:
-        clusters = seeding.find_clusters(rows, frame, quantiles)
+        clusters = seeding.find_clusters(rows, frame, draw)
     return model.start(clusters, frame) | init
 
 
@@ -198,7 +207,7 @@ def _empty(params: Params, rows: Rows) -> Array:
 
 def _duplicates(log_joint: Callable[[Array], Array], weights: Array, rows: Rows) -> Array:
     """The components that equal an earlier one. EM never separates them, and would take that saddle for a maximum."""
-    quantiles = ((np.arange(_WITNESS_ROWS) + 0.5) / _WITNESS_ROWS).astype(rows.x.dtype)
+    quantiles = jnp.asarray((np.arange(_WITNESS_ROWS) + 0.5) / _WITNESS_ROWS, rows.x.dtype)
     logs = log_joint(rows_at(rows, rows.weights, quantiles)) - jnp.log(weights)[:, None]
     gaps = jnp.max(jnp.abs(logs[:, None] - logs), axis=2)
     return jnp.any(jnp.tril(gaps < epsilon(logs.dtype) ** (1 / 3), -1), axis=1)

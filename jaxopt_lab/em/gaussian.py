@@ -71,15 +71,15 @@ class Gaussian(Family):
     def row_width(self, k: int, d: int) -> int:
         return quadratic.num_features(d, self._dense) if self._expands(d) else k * d
 
-    def validate(self, params: Params) -> None:
+    def validate(self, params: dict[str, np.ndarray]) -> None:
         if "covariances" not in params:
             return
         given = np.asarray(params["covariances"], np.float64)
         variances = np.diagonal(given, axis1=-2, axis2=-1) if self._dense else given
-        valid = np.all(variances > 0)
+        valid = bool(np.all(variances > 0))
         if valid and self._dense:
             scaled = given / np.sqrt(variances[..., None] * variances[..., None, :])
-            valid = np.allclose(scaled, scaled.mT, atol=1e-4) and np.all(np.linalg.eigvalsh(scaled) > 0)
+            valid = np.allclose(scaled, scaled.mT, atol=1e-4) and bool(np.linalg.eigvalsh(scaled).min() > 0)
         if not valid:
             raise ValueError("covariances must be symmetric and positive definite.")
 
@@ -167,7 +167,9 @@ class Gaussian(Family):
             collapsed = used & (found < floor)
             found = pick(used, jnp.maximum(found, floor), params["covariances"].reshape(found.shape))
         covariances = found.reshape(params["covariances"].shape)
-        return {"means": means, "covariances": covariances}, jnp.broadcast_to(collapsed, means.shape)
+        fitted = {"means": means, "covariances": covariances}
+        # After a long move the floor is only the rounding of that move, and the next step lifts it.
+        return fitted, collapsed & (shift**2 <= self._variances(fitted))
 
     def sample(self, params: Params, key: Array, labels: Array) -> Array:
         means = params["means"]
@@ -189,15 +191,17 @@ class Gaussian(Family):
         return {"means": deviations, "covariances": units}
 
     def standardize(self, params: Params, prepared: _Prepared, collapsed: Array, change: Params) -> Params:
-        # A direction that sits on its floor moves by rounding alone.
-        if not self._dense:
-            root = pick(collapsed, 0, prepared.root)
-            return {"means": root * change["means"], "covariances": root * self._variances(change) * root}
-        root = pick(collapsed[:, :, None], 0, prepared.root)
-        half = einsum("kij,kjl->kil", root, jnp.broadcast_to(change["covariances"], root.shape))
+        root, flat = prepared.root, collapsed
+        if self._dense:
+            means = einsum("kij,kj->ki", root, change["means"])
+            half = einsum("kij,kjl->kil", root, jnp.broadcast_to(change["covariances"], root.shape))
+            covariances, flat = einsum("kil,kjl->kij", half, root), collapsed[:, :, None] | collapsed[:, None]
+        else:
+            means, covariances = root * change["means"], root * self._variances(change) * root
+        # A direction that sits on its floor is as wide as rounding, and moves by as much.
         return {
-            "means": einsum("kij,kj->ki", root, change["means"]),
-            "covariances": einsum("kil,kjl->kij", half, root),
+            "means": pick(collapsed & (jnp.abs(means) < 2), 0, means),
+            "covariances": pick(flat & (jnp.abs(covariances) < 0.9), 0, covariances),
         }
 
     def _expands(self, d: int) -> bool:

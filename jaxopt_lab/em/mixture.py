@@ -15,6 +15,7 @@ from jaxopt_lab.core.arrays import epsilon, pick, ratio, static
 from jaxopt_lab.core.fixed_point import Update
 from jaxopt_lab.core.inputs import as_array, is_traced, require_count, require_finite
 from jaxopt_lab.core.schedule import Schedule, current_schedule
+from jaxopt_lab.core.sharding import placed_by_compiler
 from jaxopt_lab.em.family import Emit, Expectation, Family, Params
 from jaxopt_lab.em.gaussian import Gaussian
 from jaxopt_lab.em.rows import Frame, Rows, checked_data, chunk_rows, cut, map_chunks, sum_chunks
@@ -156,11 +157,13 @@ class Mixture:
 
     def _by_row(self, reduce: Callable[[Array], Array], params: Params, data: Any) -> Array:
         data, _ = checked_data(data, None)
-        return _by_row(self, reduce, self.checked("params", params, data), data, current_schedule())
+        return _by_row(self, self.checked("params", params, data), data, reduce=reduce, schedule=current_schedule())
 
     def _score(self, params: Params, data: Any, weights: Any) -> tuple[Array, Array, int]:
         data, weights = checked_data(data, weights)
-        return *_score(self, self.checked("params", params, data), data, weights, current_schedule()), data.shape[1]
+        return *_score(
+            self, self.checked("params", params, data), data, weights, schedule=current_schedule()
+        ), data.shape[1]
 
 
 def GaussianMixture(k: int, covariance: str = "full") -> Mixture:
@@ -200,16 +203,20 @@ def _label(log_joint: Array) -> Array:
     return jnp.argmax(log_joint, axis=0)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 4))
-def _by_row(model: Mixture, reduce: Callable[[Array], Array], params: Params, data: Array, schedule: Schedule) -> Array:
+@functools.partial(jax.jit, static_argnames=("reduce", "schedule"))
+@placed_by_compiler
+def _by_row(
+    model: Mixture, params: Params, data: Array, *, reduce: Callable[[Array], Array], schedule: Schedule
+) -> Array:
     log_joint = model.log_joint(params, schedule)
     chunks = map_chunks(lambda x: reduce(log_joint(x)), model.cut(data, None, schedule).x)
     return chunks.reshape(-1, *chunks.shape[2:])[: len(data)]
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnames="schedule")
+@placed_by_compiler
 def _score(
-    model: Mixture, params: Params, data: Array, weights: Array | None, schedule: Schedule
+    model: Mixture, params: Params, data: Array, weights: Array | None, *, schedule: Schedule
 ) -> tuple[Array, Array]:
     rows = model.cut(data, weights, schedule)
     return total_log_prob(model.log_joint(params, schedule), rows), jnp.sum(rows.weights)

@@ -46,10 +46,10 @@ def checked_data(data: Any, weights: Any) -> tuple[Any, Any]:
         if weights.shape != data.shape[:1]:
             raise ValueError(f"weights must have shape {data.shape[:1]}, one for each row, but has {weights.shape}.")
     with jax.ensure_compile_time_eval():
-        if weights is not None and not is_traced(weights):
-            if known_nonfinite(weights) or weights.min() < 0 or weights.max() == 0:
-                raise ValueError("weights must be finite, not negative and not all zero.")
-        if not is_traced(weights) and known_nonfinite(data) and (weights is None or known_nonfinite(data[weights > 0])):
+        known = not is_traced(weights)
+        if weights is not None and known and (known_nonfinite(weights) or weights.min() < 0 or weights.max() == 0):
+            raise ValueError("weights must be finite, not negative and not all zero.")
+        if known and known_nonfinite(data) and (weights is None or known_nonfinite(data[weights > 0])):
             raise ValueError(
                 f"data holds NaN or infinity (as {data.dtype}). Drop those rows, or give them zero weight."
             )

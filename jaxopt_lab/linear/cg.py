@@ -70,7 +70,7 @@ def cg(
     Reference:
         Hestenes and Stiefel (1952), Methods of conjugate gradients for solving linear systems.
     """
-    b = as_float_tree("b", b)
+    b = as_float_tree("b", list(b) if isinstance(b, tuple) and not callable(A) else b)
     columns = False
     if not callable(A):
         A = _as_matrix("A", A, b)
@@ -143,7 +143,7 @@ def _solve(
     operator: Operator, preconditioner: Operator | None, b: PyTree, x0: PyTree, state: Any, controls: Controls
 ) -> Result:
     layout = operator.layout
-    operator, preconditioner = (_in_working_dtype(each) for each in (operator, preconditioner))
+    operator, preconditioner = _in_working_dtype(operator), preconditioner and _in_working_dtype(preconditioner)
     flat_b = layout.flatten(b)
     chex.assert_rank(flat_b, 1)
     start = None if x0 is None else blank_state(layout.flatten(x0))
@@ -161,8 +161,8 @@ def _solve(
     return dataclasses.replace(result, x=layout.unflatten(x), value=value, history=history, state=state)
 
 
-def _in_working_dtype(operator: Operator | None) -> Operator | None:
-    if operator is None or isinstance(operator.source, Staged):
+def _in_working_dtype(operator: Operator) -> Operator:
+    if isinstance(operator.source, Staged):
         return operator
     return Operator(operator.source.astype(operator.layout.dtypes[0]), operator.layout)
 

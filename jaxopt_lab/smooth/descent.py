@@ -21,7 +21,7 @@ from jaxopt_lab.smooth.stopping import END, SEARCH, Course, Judge, Scene, first_
 
 
 class _Carry(NamedTuple):
-    starting: Array
+    starting: Any
     point: Point
     memory: Any
     search: line_search.Search

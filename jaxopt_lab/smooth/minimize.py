@@ -104,7 +104,7 @@ def _minimize(
 
     tile = tile_size(4 * byte_size(start) + 2 * objective.function.program.temporary_bytes, schedule)
     problem = constant((solver, objective, start, controls))
-    result = run_tiled(lambda problem: descend(*problem, by_gradient), problem, tile, schedule)
+    result = run_tiled(functools.partial(_descend, by_gradient), problem, tile, schedule)
 
     rule = Optimality(_conditions, functools.partial(_solve_with_hessian, schedule))
     solved = is_solved(result, optimality.floor_tol(objective.eps))
@@ -117,6 +117,10 @@ def _minimize(
         history=unflattened(result.history, layout),
         state=result.state._replace(x=layout.unflatten(result.x)),
     )
+
+
+def _descend(by_gradient: bool, problem: tuple[SmoothSolver, Objective, SmoothState, Controls]) -> Result:
+    return descend(*problem, by_gradient)
 
 
 def _conditions(x: Array, objective: Objective) -> tuple[Array, Array, PyTree]:

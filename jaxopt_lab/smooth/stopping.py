@@ -62,8 +62,9 @@ class Scene(NamedTuple):
 
 
 def first_course(x: Array) -> Course:
-    zero, count, no = np.zeros((), x.dtype), np.int32(0), np.False_
-    return Course(SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, zero + np.inf, zero, no, zero + np.inf, no)
+    zero, count, no = jnp.zeros((), x.dtype), jnp.zeros((), np.int32), jnp.zeros((), bool)
+    never = zero + np.inf
+    return Course(count + SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, never, zero, no, never, no)
 
 
 @dataclasses.dataclass(frozen=True)
