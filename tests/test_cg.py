@@ -18,7 +18,7 @@ MATRICES = "mesh3e1 bcsstm22 nos4 nos5 nos3 662_bus 494_bus bcsstk03 nos6 1138_b
 
 @pytest.mark.parametrize("name", MATRICES.split())
 def test_public_matrices_solve_to_1e_9(name, data_dir, x64):
-    A = scipy.io.mmread(data_dir / "spd" / f"{name}.mtx").toarray()
+    A = scipy.io.mmread(data_dir / "spd" / f"{name}.mtx", spmatrix=False).toarray()
     b = A @ np.random.default_rng(0).normal(size=len(A))
     for options in ({"tol": 1e-9}, {}):
         result = jl.cg(A, b, **options).check()
@@ -27,7 +27,7 @@ def test_public_matrices_solve_to_1e_9(name, data_dir, x64):
 
 
 def test_a_tolerance_below_the_rounding_of_the_residual_is_not_claimed(data_dir, x64):
-    A = scipy.io.mmread(data_dir / "spd" / "nos7.mtx").toarray()
+    A = scipy.io.mmread(data_dir / "spd" / "nos7.mtx", spmatrix=False).toarray()
     b = A.sum(axis=1)
     assert jl.cg(A, b, tol=1e-9).status == jl.Status.STALLED
     assert relative_residual(A, b, jl.cg(A, b).check().x) < 1e-6

@@ -224,9 +224,9 @@ def test_empty_and_duplicate_components_are_reported(means, mask):  # C22
 
 def test_a_collapsed_restart_never_beats_a_sound_one():
     groups = np.random.default_rng(0).normal(size=90) + np.repeat([0, 6, 12], 30)
-    X = np.r_[groups, 30, 30]
-    first = fit(GaussianMixture(3), X, restarts=1)
-    best = fit(GaussianMixture(3), X, restarts=16)
+    X = np.r_[groups, 17, 17]
+    first = fit(GaussianMixture(4), X, restarts=1)
+    best = fit(GaussianMixture(4), X, restarts=16)
     assert first.status == jl.Status.DEGENERATE
     assert best.success and not best.collapsed.any()
     assert best.value < first.value

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
+import scipy.special
 from helpers import assert_close, assert_trees_close, each_solver, rosenbrock
 from hypothesis import given
 from hypothesis import strategies as st
@@ -189,6 +190,19 @@ def test_the_units_of_columns_do_not_matter(solver, seed, spread, power):
     assert_close(result.x * units, np.linalg.lstsq(X, y)[0], atol=1e-3)
 
 
+@each_solver
+@given(seed=st.integers(0, 1000))
+def test_shifting_the_variables_does_not_end_a_run_early(solver, seed):
+    with jax.enable_x64(True):
+        start = 1e6 + 2 * np.random.default_rng(seed).normal(size=6)
+        result = jl.minimize(shifted_rosenbrocks, start, solver).check()
+    assert_close(result.x, 1e6 + 1, atol=1e-5)
+
+
+def shifted_rosenbrocks(x):
+    return jnp.sum(PROBLEMS["rosenbrock"][0](x - 1e6) ** 2)
+
+
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_standard_problems_end_where_gauss_newton_finds_nothing_lower(name, x64):
     residual, start = PROBLEMS[name]
@@ -210,18 +224,17 @@ def logistic(w, X, y, penalty):
 
 
 def test_many_variables_by_default_and_their_derivatives(x64):
-    from sklearn.linear_model import LogisticRegression
-
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1500, 150))
     y = np.sign(X[:, 0] + rng.normal(size=1500))
 
     def reference(penalty):
-        return (
-            LogisticRegression(C=1 / penalty, fit_intercept=False, solver="newton-cholesky", tol=1e-14)
-            .fit(X, y)
-            .coef_[0]
-        )
+        w = np.zeros(150)
+        for _ in range(12):
+            wrong = scipy.special.expit(-y * (X @ w))
+            hessian = X.T * (wrong * (1 - wrong)) @ X + penalty * np.eye(150)
+            w -= np.linalg.solve(hessian, penalty * w - X.T @ (y * wrong))
+        return w
 
     x, slope = jax.jvp(lambda p: jl.minimize(logistic, np.zeros(150), args=(X, y, p)).x, (2.0,), (1.0,))
     assert_close(x, reference(2.0), atol=1e-7)

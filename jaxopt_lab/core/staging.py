@@ -1,6 +1,7 @@
 """Tracing a user's function once, and passing it around as a pytree."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -57,7 +58,7 @@ class Staged:
     program: Program = static()
 
     def __call__(self, x: PyTree) -> PyTree:
-        outputs = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(x), *self.operands)
+        outputs = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.constants, *jax.tree.leaves(x), *self.operands)
         return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
 
 
@@ -103,10 +104,10 @@ def stage(f: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = (), *, preci
     surroundings = _surroundings(fixed)
     entry = _cache.pop(key, None)
     if entry is None or any(surroundings.get(path) != token for path, token in entry[2].items()):
-        closed, output = _trace(flat, x_leaves + operands, precise)
+        program, constants = _trace(flat, x_leaves + operands, precise)
         # What tracing itself changed, such as a counter of calls, is not an input.
         read = {path: token for path, token in _surroundings(fixed).items() if surroundings.get(path) == token}
-        entry = (Program(closed.jaxpr, output), list(closed.consts), read)
+        entry = (program, constants, read)
     program, constants, _ = entry
     if not any(map(is_traced, constants)):
         _cache[key] = entry
@@ -115,16 +116,19 @@ def stage(f: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = (), *, preci
     return Staged(constants, operands, program)
 
 
-def _trace(function: Callable[..., PyTree], inputs: list[Any], precise: bool) -> tuple[Any, PyTree]:
+def _trace(function: Callable[..., PyTree], inputs: list[Any], precise: bool) -> tuple[Program, list[Any]]:
+    """The program, which takes the returned constants ahead of `inputs`."""
     trace = jax.make_jaxpr(function, return_shape=True)
-    if not precise:
-        return trace(*inputs)
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest") if precise else contextlib.nullcontext():
         closed, output = trace(*inputs)
-    if ASKING_SLOWS_CPU and any("precision" in equation.params for equation in equations(closed.jaxpr)):
+    if precise and ASKING_SLOWS_CPU and any("precision" in equation.params for equation in equations(closed.jaxpr)):
         plain, exact = jaxpr_as_fun(trace(*inputs)[0]), jaxpr_as_fun(closed)
         closed = jax.make_jaxpr(lambda *inputs: by_platform(lambda: plain(*inputs), lambda: exact(*inputs)))(*inputs)
-    return closed, output
+    jaxpr, constants = closed.jaxpr, list(closed.consts)
+    if constants:
+        # A jaxpr may hold on to its constants, and `jit` would then keep data and tracers alive in its cache.
+        jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr))(constants, *inputs).jaxpr
+    return Program(jaxpr, output), constants
 
 
 def _surroundings(fixed: tuple[Any, ...]) -> dict[Any, Any]:

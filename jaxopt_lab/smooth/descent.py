@@ -58,19 +58,17 @@ def descend(
         following, accepted, ended, runs_away = lax.cond(searching, advance, lambda: (search, *[np.False_] * 3))
         point = select(accepted | starting, trial, old)
         memory = learn_from(solver, memory, old, trial, accepted, eps)
-        # A value that rises while the slope still falls shows the rounding in f, until a real fall outdates it.
-        noise = pick(
-            falling & (rise > 0),
-            jnp.maximum(rise, noise / 4),
-            pick(accepted & (rise < -64 * noise), 0, noise),
-        )
+        noise = pick(searching & finite, line_search.observe_noise(noise, search, trial.value, slope), noise)
         reach = jnp.maximum(reach, jnp.minimum(jnp.abs(point.x), 1))
 
         arrived = starting | ended
         step = solver.direction(memory, objective, point, arrived, controls.schedule)
         length = pick(starting, jnp.inf, pick(accepted & (search.length > finest), search.length, 0))
         counted = ended & (accepted | (controls.tol == 0))
-        scene = Scene(point, trial, finite, step, reach, arrived, length, noise, num_steps + counted)
+        # Floats grow ever finer towards zero, so a run could creep there for ever. There only large falls count.
+        at_zero = (jnp.max(jnp.abs(point.x) - eps**0.5 * reach) <= 0) & (num_steps > 0)
+        blur = noise + pick(at_zero, jnp.abs(point.value) / 64, 0)
+        scene = Scene(point, trial, finite, step, reach, arrived, length, blur, num_steps + counted)
         new, diagonal = lax.switch(course.mode, (judge.searching, judge.auditing, judge.sweeping), course, scene)
         going_on = searching & ~ended
         begins = (new.mode == SEARCH) & ~going_on

@@ -46,6 +46,18 @@ def rounding(value: Array, eps: float) -> Array:
     return 4 * eps * jnp.abs(value)
 
 
+def observe_noise(noise: Array, search: Search, value: Array, slope: Array) -> Array:
+    """Update an estimate of the rounding in f, which cancellation can make far larger than `rounding`.
+
+    A value that rises although the slope has kept falling shows noise. A fall that the slopes predict bounds it.
+    """
+    origin = search.origin
+    rise, predicted = value - origin.value, search.length * (origin.slope + slope) / 2
+    contradicts = (rise > 0) & (slope < 0) & (slope > 2 * origin.slope)
+    confirms = jnp.abs(rise - predicted) < -rise / 8
+    return pick(contradicts, jnp.maximum(rise, noise / 4), pick(confirms, jnp.minimum(noise, -rise / 8), noise))
+
+
 def advance(search: Search, value: Array, slope: Array, resolution: Array, eps: float) -> tuple[Search, Array, Array]:
     """Take in the trial at `search.length`, and return the next search, `accepted` and `failed`.
 

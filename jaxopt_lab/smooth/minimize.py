@@ -55,8 +55,8 @@ def minimize(
         args: Further arguments of `f`. New values of them compile nothing.
         gtol: Stop at `|gradient|_2 <= gtol`, in place of `tol`.
         has_aux: `f` returns `(value, aux)`, and the result holds `aux` at the solution.
-        tol: The bound on `error`, the estimated relative distance to the minimum. By default 2e-5 in
-            float32 and 4e-11 in float64, or what rounding allows. Zero runs exactly `max_steps`.
+        tol: The bound on `error`, the estimated relative distance to the minimum. By default 3e-6 in
+            float32 and 1e-9 in float64, or what rounding allows. Zero runs exactly `max_steps`.
         max_steps: By default 10,000.
         history: True records `value` and `error` at each step, and "x" the iterates too.
         progress: Show a progress bar.

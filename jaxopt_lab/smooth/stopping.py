@@ -38,7 +38,8 @@ class Course(NamedTuple):
     in_x: Array  # the relative size of `direction`
     error: Array
     decrease: Array  # that is thought to remain
-    rounds: Array  # of the present probe or, while searching, the steps without progress
+    idle: Array  # steps without progress
+    rounds: Array  # of the present probe
     probes: Array
     record_value: Array
     record_decrease: Array
@@ -64,7 +65,7 @@ class Scene(NamedTuple):
 def first_course(x: Array) -> Course:
     zero, count, no = jnp.zeros((), x.dtype), jnp.zeros((), np.int32), jnp.zeros((), bool)
     never = zero + np.inf
-    return Course(count + SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, never, zero, no, never, no)
+    return Course(count + SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, count, never, zero, no, never, no)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +79,9 @@ class Judge:
     def searching(self, course: Course, scene: Scene) -> tuple[Course, Array]:
         point, tol = scene.point, self.controls.tol
         in_x, decrease, error = self._estimate(scene, scene.step)
-        progressed = point.value < course.record_value - line_search.rounding(point.value, self.eps)
+        progressed = point.value < course.record_value - self._noise(scene)
         progressed |= decrease < course.record_decrease / 2
-        idle = pick(progressed, 0, course.rounds + 1)
+        idle = pick(progressed, 0, course.idle + 1)
         usable = (decrease >= 0) & (decrease < jnp.inf)
         stuck = ~usable | (in_x == 0) | (scene.length == 0) | (idle >= _PATIENCE)
         step = pick(usable, scene.step, 0)
@@ -97,7 +98,8 @@ class Judge:
             in_x=in_x,
             error=error,
             decrease=pick(usable, decrease, 0),
-            rounds=pick(audit, 0, idle),
+            idle=pick(stuck, 0, idle),
+            rounds=jnp.zeros_like(idle),
             probes=pick(scene.length > 0, 0, course.probes),
             record_value=pick(progressed, point.value, course.record_value),
             record_decrease=pick(progressed, decrease, course.record_decrease),
@@ -118,7 +120,7 @@ class Judge:
 
         # What f would change by if each coordinate changed by its own size.
         energy = jnp.sum(ratio(point.x, diagonal) * point.x)
-        noise = _NOISE_MARGIN * (scene.noise + line_search.rounding(point.value, eps) + 64 * eps * eps * energy)
+        noise = _NOISE_MARGIN * (self._noise(scene) + 64 * eps * eps * energy)
         futile = course.stuck & ~(point.value < course.stuck_value - noise)
         if self.by_gradient:
             passed = error <= self.controls.tol
@@ -130,12 +132,13 @@ class Judge:
             passed = measured & (error <= pick(at_floor, self.controls.floor_tol, self.controls.tol))
         again = scene.finite & (course.rounds < _AUDIT_ROUNDS) & ~(measured & (futile | reading.balanced))
         # Where the rounding of x shows in the gradient, it may be hiding the floor of a narrow valley.
+        # So may a problem on which the run has been stuck.
         hidden = (
             (in_x < 64 * eps)
             & (decrease > (64 * eps) ** 2 * jnp.abs(point.value))
             & (decrease < 1e-3 * jnp.abs(point.value))
         )
-        suspect = _may_be_saddle(scene) | (hidden & (not self.by_gradient))
+        suspect = _may_be_saddle(scene) | ((hidden | (course.stuck_value < jnp.inf)) & (not self.by_gradient))
         mode = pick(passed, pick(suspect, SWEEP, END), pick(again, AUDIT, pick(futile, END, SEARCH)))
         mode = pick(course.probes >= _MAX_PROBES, END, pick(found, SEARCH, mode))
         following = course._replace(
@@ -145,7 +148,7 @@ class Judge:
             error=pick(mode == AUDIT, course.error, error),
             rounds=pick(mode == AUDIT, course.rounds + 1, 0),
             probes=course.probes + 1,
-            record_decrease=decrease,
+            record_decrease=pick(course.stuck, decrease, course.record_decrease),
             stuck_value=pick((mode == SEARCH) & course.stuck, point.value, course.stuck_value),
             passed=passed & (mode == END),
         )
@@ -181,8 +184,11 @@ class Judge:
         )
 
     def _found_lower(self, scene: Scene) -> Array:
-        value = scene.point.value
-        return scene.finite & (scene.trial.value < value - 2 * (scene.noise + line_search.rounding(value, self.eps)))
+        return scene.finite & (scene.trial.value < scene.point.value - 2 * self._noise(scene))
+
+    def _noise(self, scene: Scene) -> Array:
+        """The change of f that does not count as one."""
+        return scene.noise + line_search.rounding(scene.point.value, self.eps)
 
 
 def _may_be_saddle(scene: Scene) -> Array:

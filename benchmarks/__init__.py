@@ -1,0 +1,1 @@
+"""jaxopt_lab beside its peers. Run `python -m benchmarks --help`."""

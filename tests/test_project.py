@@ -1,0 +1,46 @@
+"""The quickstart, the manual's snippets and the benchmark harness."""
+
+import importlib
+import json
+import re
+import runpy
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.measure import in_subprocess
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+def test_quickstart(capsys):
+    runpy.run_path(str(ROOT / "examples" / "quickstart.py"))
+    shown = capsys.readouterr().out
+    assert "10000 CONVERGED" in shown and "[5.0, 1.0]" in shown and "x = 2.000, y = 4.000" in shown
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_of_a_page_run_and_keep_their_assertions(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    assert "assert" in code or ".check()" in code
+    exec(compile(code, page.name, "exec"), {"__name__": "__main__"})
+
+
+def test_a_peer_that_is_missing_or_hangs_is_reported():
+    assert in_subprocess(importlib.import_module, "no_such_peer", timeout=100) == {
+        "skipped": "no_such_peer is not installed"
+    }
+    assert in_subprocess(time.sleep, 100, timeout=0.5) == {"skipped": "no answer in 0.5 s"}
+
+
+def test_the_benchmarks_write_a_table_json_and_a_plot(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "--sizes", "tiny", "--output", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    linear, mixture = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert linear["contenders"]["jax.scipy"]["agrees"] and mixture["contenders"]["scikit-learn"]["agrees"]
+    assert "CG, 40 systems of 5" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
