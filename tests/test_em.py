@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 from sklearn.mixture import GaussianMixture as Reference
 
 import jaxopt_lab as jl
+from jaxopt_lab.core.fixed_point import first_state
 from jaxopt_lab.em import GaussianMixture, fit
+from jaxopt_lab.em.restarts import race
+from jaxopt_lab.em.rows import Rows
 
 COVARIANCES = ["full", "tied", "diag", "spherical"]
 each_covariance = pytest.mark.parametrize("covariance", COVARIANCES)
@@ -230,6 +233,30 @@ def test_a_collapsed_restart_never_beats_a_sound_one():
     assert first.status == jl.Status.DEGENERATE
     assert best.success and not best.collapsed.any()
     assert best.value < first.value
+
+
+def test_restarts_equal_the_winner_run_alone_with_or_without_history(x64):
+    raced = fit(GaussianMixture(2), SLOW).check()
+    recorded = fit(GaussianMixture(2), SLOW, history=True).check()
+    assert raced.num_steps > 24
+    assert_trees_close(raced.x, recorded.x, atol=1e-5)
+    assert recorded.history.value[recorded.num_steps] == recorded.value
+    assert fit(GaussianMixture(2), SLOW, tol=0, max_steps=30).num_steps == 30
+
+
+def test_a_hopeless_restart_sits_out():
+    def advance(state, steps):
+        # The first start is done. The second gains 0.001 a step from far behind, and would lead in the end.
+        done = state.slowness == 0
+        steps = jnp.where(done, 0, steps)
+        state = state._replace(jitters=state.jitters + steps)
+        value = jnp.where(done, 0.0, 1e-3 * state.jitters - 100)
+        status = jnp.where(done, jl.Status.CONVERGED, jl.Status.MAX_STEPS).astype(np.int32)
+        return jl.Result(state.x, value, value, status, steps, steps, jnp.zeros((1, 1), bool), state=state)
+
+    starts = jax.vmap(lambda s: first_state({"weights": jnp.ones(1)})._replace(slowness=s))(jnp.arange(2.0))
+    rows = Rows(jnp.zeros((1, 1, 4)), jnp.ones((1, 4)))
+    assert race(advance, starts, rows, jnp.int32(10**6))[0] == 0
 
 
 def test_weights_count_as_repeats(x64):

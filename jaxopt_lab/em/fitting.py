@@ -24,6 +24,7 @@ from jaxopt_lab.em import seeding
 from jaxopt_lab.em.derivatives import differentiable
 from jaxopt_lab.em.family import Params
 from jaxopt_lab.em.mixture import Mixture, checked_key, total_log_prob
+from jaxopt_lab.em.restarts import empty_components, race
 from jaxopt_lab.em.result import FitResult
 from jaxopt_lab.em.rows import Frame, Rows, checked_data, frame_of, origin_of, rows_at
 
@@ -107,7 +108,7 @@ class _Run(NamedTuple):
     frame: Frame
     controls: Controls
     draw: seeding.Draw
-    start: Params | FixedPointState
+    start: Any  # some of the parameters, or a state
 
 
 @functools.partial(jax.jit, static_argnames=("restarts", "accelerate"))
@@ -145,17 +146,15 @@ def _fit(
     draws = seeding.draws(key, restarts, model.k)
     tile = tile_size(rows.x.shape[2] * model.row_bytes(data), schedule)
 
-    def run(draw: seeding.Draw) -> Result:
-        return tiled(functools.partial(_run, accelerate), tile)(_Run(model, rows, frame, controls, draw, start))
-
-    result = run(jax.tree.map(lambda leaf: leaf[0], draws)) if restarts == 1 else _best(jax.vmap(run)(draws), rows)
+    run = _Run(model, rows, frame, controls, draws, start)
+    result = tiled(functools.partial(_best_run, accelerate, tile), max(1, tile // restarts))(run)
 
     params = moved(result.x, origin)
     params |= select(result.num_steps == 0, init, {name: params[name] for name in init})
     log_joint = model.log_joint(params, schedule)
     # Moving back rounds the means, and the value must belong to the rounded ones.
     value = when(jnp.any(origin != 0), lambda: total_log_prob(log_joint, raw), result.value) * heaviest
-    collapsed, empty = jnp.any(result.aux, axis=1), _empty(params, rows)
+    collapsed, empty = jnp.any(result.aux, axis=1), empty_components(params["weights"], rows)
     duplicate = _duplicates(log_joint, params["weights"], raw) & ~empty
     degenerate = jnp.any(collapsed | empty | duplicate) & ((result.status == Status.STALLED) | result.success)
     result = dataclasses.replace(result, status=pick(degenerate, np.int32(Status.DEGENERATE), result.status))
@@ -176,10 +175,36 @@ def _fit(
     return FitResult(**fields, collapsed=collapsed, empty=empty, duplicate=duplicate, constant_columns=frame.constant)
 
 
-def _run(accelerate: bool, run: _Run) -> Result:
-    model, rows, frame, controls, draw, start = run
-    if not isinstance(start, FixedPointState):
-        start = fixed_point.first_state(_complete(model, rows, frame, draw, start))
+def _best_run(accelerate: bool, tile: int, run: _Run) -> Result:
+    controls, restarts = run.controls, len(run.draw.quantiles)
+    if restarts == 1:
+        return _iterate(accelerate, run._replace(start=_first_state(run._replace(draw=_pick_one(run.draw, 0)))))
+    starts = jax.vmap(lambda draw: tiled(_first_state, tile)(run._replace(draw=draw)))(run.draw)
+
+    def advance(state: FixedPointState, steps: Array) -> Result:
+        brief = dataclasses.replace(controls, max_steps=steps, history_length=0)
+        return tiled(functools.partial(_iterate, accelerate), tile)(run._replace(controls=brief, start=state))
+
+    best, result = race(advance, starts, run.rows, controls.max_steps)
+    if controls.history_length:
+        # The winner runs again, in one piece and on the record.
+        quiet = dataclasses.replace(controls, progress=False)
+        return _iterate(accelerate, run._replace(controls=quiet, start=_pick_one(starts, best)))
+    return result
+
+
+def _pick_one(batch: Any, index: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], batch)
+
+
+def _first_state(run: _Run) -> FixedPointState:
+    if isinstance(run.start, FixedPointState):
+        return run.start
+    return fixed_point.first_state(_complete(run.model, run.rows, run.frame, run.draw, run.start))
+
+
+def _iterate(accelerate: bool, run: _Run) -> Result:
+    model, rows, frame, controls, _, start = run
     return fixed_point.iterate(
         lambda params, slack: model.update(params, rows, frame, controls.schedule, slack),
         start,
@@ -200,26 +225,9 @@ def _complete(model: Mixture, rows: Rows, frame: Frame, draw: seeding.Draw, init
     return model.start(clusters, frame) | init
 
 
-def _empty(params: Params, rows: Rows) -> Array:
-    """The components that explain far less than the lightest row."""
-    return params["weights"] * jnp.sum(rows.weights) < 1e-3 * jnp.min(pick(rows.weights > 0, rows.weights, 1))
-
-
 def _duplicates(log_joint: Callable[[Array], Array], weights: Array, rows: Rows) -> Array:
     """The components that equal an earlier one. EM never separates them, and would take that saddle for a maximum."""
     quantiles = jnp.asarray((np.arange(_WITNESS_ROWS) + 0.5) / _WITNESS_ROWS, rows.x.dtype)
     logs = log_joint(rows_at(rows, rows.weights, quantiles)) - jnp.log(weights)[:, None]
     gaps = jnp.max(jnp.abs(logs[:, None] - logs), axis=2)
     return jnp.any(jnp.tril(gaps < epsilon(logs.dtype) ** (1 / 3), -1), axis=1)
-
-
-def _best(results: Result, rows: Rows) -> Result:
-    """The likeliest run among those with the fewest faults. Collapse buys any likelihood, so it counts most."""
-    empty = _empty(results.x, rows)
-    faults = (empty.shape[1] + 1) * jnp.sum(results.aux, axis=(1, 2)) + jnp.sum(empty, axis=1)
-    faults = pick(results.status == Status.NONFINITE, np.iinfo(np.int32).max, faults)
-    values = pick(faults == jnp.min(faults), results.value, -jnp.inf)
-    # Of runs that differ by rounding, take the first that converged, so that rounding does not reorder components.
-    tied = values >= jnp.max(values) - 16 * epsilon(values.dtype) * jnp.abs(jnp.max(values))
-    best = jnp.argmax(tied * (1 + results.success))
-    return jax.tree.map(lambda leaf: leaf[best], results)
