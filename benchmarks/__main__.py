@@ -46,7 +46,7 @@ def main():
         choices=["cpu", "gpu", "odd", "tiny"],
         help="by default those that fill the device; 'odd' are near the CPU sizes but not round",
     )
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for one contender on one case")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds for one contender on one case")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
     options = parser.parse_args()
 
