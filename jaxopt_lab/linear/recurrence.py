@@ -4,7 +4,6 @@ Vectors lie along axis 0. A second axis, if there is one, holds independent syst
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, epsilon, largest, pick, ratio, select
+from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure, repeat
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.result import Result, Status
 
-Linear = Callable[[Array], Array]
 # Restarts that fail to lower the true residual, before rounding is taken to be the limit.
 _MAX_MISSES = 3
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, static
+from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.loop import Controls
 from jaxopt_lab.core.precision import einsum, matmul
@@ -23,7 +24,7 @@ from jaxopt_lab.core.tiles import (
     tile_size,
     with_batching,
 )
-from jaxopt_lab.linear.recurrence import CGState, Linear, conjugate_gradient
+from jaxopt_lab.linear.recurrence import CGState, conjugate_gradient
 
 # The vectors that one system keeps alive during a step.
 _VECTORS = 6
