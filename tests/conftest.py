@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Nearly all of the suite's time is compilation, and optimizing the machine code is half of that.
+jax.config.update("jax_disable_most_optimizations", not os.environ.get("JAXOPT_LAB_OPTIMIZE"))
+
 settings.register_profile(
     "quick", max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -5,8 +5,18 @@ import pytest
 
 import jaxopt_lab as jl
 
-SMOOTH_SOLVERS = [jl.LBFGS(), jl.BFGS(), jl.Newton()]
-each_solver = pytest.mark.parametrize("solver", SMOOTH_SOLVERS, ids=lambda solver: type(solver).__name__)
+
+def name_of(solver):
+    return "default" if solver is None else type(solver).__name__
+
+
+# Those with a model of the curvature, whose answers may not depend on units.
+SMOOTH_SOLVERS = [jl.LBFGS(), jl.BFGS(), jl.Newton(), jl.NewtonCG(), jl.TrustRegion(), jl.SR1()]
+each_solver = pytest.mark.parametrize("solver", SMOOTH_SOLVERS, ids=name_of)
+
+
+def run_steps(solver, f, x0, steps, args=(), **options):
+    return jax.lax.scan(lambda state, _: solver.step(f, state, args, **options), solver.init(f, x0, args), length=steps)
 
 
 def assert_close(actual, expected, rtol=0.0, atol=0.0):

@@ -5,17 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, central_difference, each_solver, rosenbrock
+from helpers import SMOOTH_SOLVERS, assert_close, central_difference, each_solver, name_of, rosenbrock, run_steps
 
 import jaxopt_lab as jl
 
 
 def regression(params, X, y):
     return jnp.mean((X @ params["w"] + params["b"] - y) ** 2)
-
-
-def run(solver, f, x0, steps, args=()):
-    return jax.lax.scan(lambda state, _: solver.step(f, state, args), solver.init(f, x0, args), length=steps)
 
 
 @pytest.mark.quick
@@ -41,14 +37,14 @@ def test_steps_in_a_scan_over_changing_batches(solver):
 @each_solver
 def test_steps_follow_minimize_and_stay_finite_after_convergence(solver, x64):
     driven = jl.minimize(rosenbrock, [-1.2, 1], solver, tol=0, max_steps=10, history=True)
-    state, infos = run(solver, rosenbrock, [-1.2, 1], 300)
+    state, infos = run_steps(solver, rosenbrock, [-1.2, 1], 300)
     assert_close(infos.value[:10], driven.history.value[1:], rtol=1e-8)
     assert_close(state.x, [1, 1], atol=1e-12)
     chex.assert_tree_all_finite((state, infos))
     assert jl.minimize(rosenbrock, [0, 0], solver, state=state).check().num_steps <= 1
 
 
-@each_solver
+@pytest.mark.parametrize("solver", [jl.LBFGS(), jl.BFGS(), jl.Newton(), jl.NewtonCG(), jl.NonlinearCG()], ids=name_of)
 def test_steps_meet_the_strong_wolfe_conditions(solver, x64):
     state = solver.init(rosenbrock, [-1.2, 1, 0.5])
     for _ in range(12):
@@ -81,18 +77,20 @@ def test_directions_match_the_textbook_update(solver, x64):
 
 def test_one_newton_step_solves_a_quadratic(x64):
     A, b = np.array([[4.0, 1], [1, 3]]), np.array([1.0, 2])
-    state, _ = run(jl.Newton(), lambda x: x @ A @ x / 2 - b @ x, [5.0, -7.0], 1)
+    state, _ = run_steps(jl.Newton(), lambda x: x @ A @ x / 2 - b @ x, [5.0, -7.0], 1)
     assert_close(state.x, [1 / 11, 7 / 11], rtol=1e-12)
 
 
-@each_solver
+@pytest.mark.parametrize(
+    "solver", [*SMOOTH_SOLVERS, jl.NonlinearCG(), jl.Newton(pure=True), jl.Nadam(0.1)], ids=name_of
+)
 def test_gradients_flow_through_the_steps(solver, x64):
     def f(x, a):
         return rosenbrock(x) + a * jnp.sum(jnp.cosh(x))
 
     @jax.jit
     def outer(a):
-        return jnp.sum(run(solver, f, jnp.array([-1.0, 1.0]) * a, 5, (a,))[0].x)
+        return jnp.sum(run_steps(solver, f, jnp.array([-1.0, 1.0]) * a, 5, (a,))[0].x)
 
     assert_close(jax.grad(outer)(1.3), central_difference(outer, 1.3, 1e-7), rtol=1e-5)
 
@@ -100,14 +98,14 @@ def test_gradients_flow_through_the_steps(solver, x64):
 @each_solver
 def test_gradients_stay_finite_through_steps_past_convergence(solver, x64):
     def outer(a):
-        return run(solver, lambda x: jnp.sum((x - a) ** 2), jnp.zeros(2), 6)[0].x[0]
+        return run_steps(solver, lambda x: jnp.sum((x - a) ** 2), jnp.zeros(2), 6)[0].x[0]
 
     assert_close(jax.grad(outer)(3.0), 1, rtol=1e-8)
 
 
 def test_a_nan_batch_leaves_the_state_where_it_was():
     solver = jl.LBFGS()
-    state, _ = run(solver, rosenbrock, [-1.2, 1], 3)
+    state, _ = run_steps(solver, rosenbrock, [-1.2, 1], 3)
     new, info = solver.step(lambda x: rosenbrock(x) * jnp.nan, state)
     chex.assert_trees_all_equal(new, state)
     assert np.isnan(info.value) and info.step_length == 0

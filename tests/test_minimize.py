@@ -8,9 +8,9 @@ import scipy.special
 from helpers import assert_close, assert_trees_close, each_solver, rosenbrock
 from hypothesis import given
 from hypothesis import strategies as st
-from smooth_problems import PROBLEMS
 
 import jaxopt_lab as jl
+from benchmarks.mgh import PROBLEMS
 
 
 def bowl(x, scale=1.0, offset=0.0):
@@ -200,12 +200,12 @@ def test_shifting_the_variables_does_not_end_a_run_early(solver, seed):
 
 
 def shifted_rosenbrocks(x):
-    return jnp.sum(PROBLEMS["rosenbrock"][0](x - 1e6) ** 2)
+    return jnp.sum(PROBLEMS["rosenbrock-10"].residual(x - 1e6) ** 2)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_standard_problems_end_where_gauss_newton_finds_nothing_lower(name, x64):
-    residual, start = PROBLEMS[name]
+    residual, start, _ = PROBLEMS[name]
 
     def f(x):
         return jnp.sum(residual(x) ** 2)

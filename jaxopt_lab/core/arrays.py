@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import jax
@@ -48,6 +49,22 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
 
 def zeros_like(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
+
+
+def spread(prefix: PyTree, tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[Any, Any]]:
+    """Each leaf of `tree`, after the leaf of `prefix` that stands over it. ValueError unless it is a prefix."""
+    pairs: list[tuple[Any, Any]] = []
+    jax.tree.map(
+        lambda over, part: pairs.extend((over, leaf) for leaf in jax.tree.leaves(part)), prefix, tree, is_leaf=is_leaf
+    )
+    return pairs
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    def cast(leaf: Any, like: Any) -> Array:
+        return jnp.asarray(leaf, like.dtype) if jnp.issubdtype(like.dtype, jnp.number) else leaf
+
+    return jax.tree.map(cast, tree, like)
 
 
 def ratio(numerator: Any, denominator: Array, otherwise: Any = 0) -> Array:

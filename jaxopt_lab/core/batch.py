@@ -1,6 +1,5 @@
 """`jl.batch`: `jax.vmap` in bounded memory."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, static
+from jaxopt_lab.core.arrays import PyTree, spread
 from jaxopt_lab.core.inputs import as_array, is_number_list, require_count
 from jaxopt_lab.core.schedule import current_schedule
 from jaxopt_lab.core.sharding import explicit_mesh
-from jaxopt_lab.core.staging import Staged, byte_size, stage
+from jaxopt_lab.core.staging import Fixed, Staged, byte_size, stage
 from jaxopt_lab.core.tiles import even_split
 
 T = TypeVar("T")
@@ -50,7 +49,8 @@ def batch(fn: Callable[..., T], in_axes: Any = 0, chunk_size: int | None = None)
         if explicit_mesh([array for array, _ in arrays]):
             return jax.vmap(fn, in_axes)(*inputs[0], **inputs[1])
         one = [jax.ShapeDtypeStruct(tuple(np.delete(a.shape, axis).tolist()), _dtype(a)) for a, axis in arrays]
-        shared = [_Whole(leaf) if type(leaf) is int else leaf for leaf in leaves]
+        # An unmapped Python integer stays concrete, as under `vmap`, since it may fix a shape.
+        shared = [Fixed(leaf) if type(leaf) is int else leaf for leaf in leaves]
         shared = [leaf if axis is None else _MAPPED for leaf, axis in zip(shared, axes)]
         staged = stage(_call, one, (fn, structure, tuple(shared)), precise=False)
         schedule = current_schedule()
@@ -59,14 +59,6 @@ def batch(fn: Callable[..., T], in_axes: Any = 0, chunk_size: int | None = None)
         return _map_chunks(staged, [a for a, _ in arrays], tuple(axis for _, axis in arrays), *even_split(size, limit))
 
     return batched
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Whole:
-    """An unmapped Python integer. It stays concrete, as under `vmap`, since it may fix a shape."""
-
-    number: int = static()
 
 
 def _list_as_array(leaf: Any) -> Any:
@@ -79,7 +71,7 @@ def _dtype(array: Any) -> Any:
 
 def _call(mapped: list[Array], fn: Callable[..., T], structure: Any, shared: Sequence[Any]) -> T:
     rest = iter(mapped)
-    leaves = [next(rest) if leaf is _MAPPED else leaf.number if isinstance(leaf, _Whole) else leaf for leaf in shared]
+    leaves = [next(rest) if leaf is _MAPPED else leaf.value if isinstance(leaf, Fixed) else leaf for leaf in shared]
     args, kwargs = structure.unflatten(leaves)
     return fn(*args, **kwargs)
 
@@ -87,15 +79,9 @@ def _call(mapped: list[Array], fn: Callable[..., T], structure: Any, shared: Seq
 def _leaf_axes(in_axes: Any, inputs: tuple[tuple[Any, ...], dict[str, Any]]) -> list[int | None]:
     prefix = (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0)
     try:
-        axes = jax.tree.map(
-            lambda axis, tree: jax.tree.map(lambda _: _Whole(axis), tree),
-            prefix,
-            inputs,
-            is_leaf=lambda axis: axis is None,
-        )
+        return [axis for axis, _ in spread(prefix, inputs, lambda axis: axis is None)]
     except ValueError as error:
         raise ValueError(f"in_axes={in_axes} does not match the {len(inputs[0])} positional arguments.") from error
-    return [axis.number for axis in jax.tree.leaves(axes, is_leaf=lambda leaf: isinstance(leaf, _Whole))]
 
 
 def _batch_size(arrays: list[tuple[Any, int]]) -> int:

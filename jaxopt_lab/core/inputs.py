@@ -1,6 +1,8 @@
 """Turning what users hold into arrays, or into an error that names the argument."""
 
+import inspect
 import numbers
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -50,19 +52,23 @@ def as_array(name: str, value: Any) -> Any:
     return array
 
 
-def as_float(name: str, value: Any) -> Any:
+def at_least_single(dtype: Any) -> Any:
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+
+
+def as_float(name: str, value: Any, keep_half: bool = False) -> Any:
     """`value` as an array of at least single precision. Integers take JAX's default float."""
     array = as_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.inexact):
-        dtype = jax.dtypes.canonicalize_dtype(np.float32 if array.dtype.itemsize < 4 else array.dtype)
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype if keep_half else at_least_single(array.dtype))
     else:
         dtype = jax.dtypes.canonicalize_dtype(float)
     return array if array.dtype == dtype and not getattr(array, "weak_type", False) else array.astype(dtype)
 
 
-def as_float_tree(name: str, tree: PyTree) -> PyTree:
+def as_float_tree(name: str, tree: PyTree, keep_half: bool = False) -> PyTree:
     """A pytree of finite float arrays with at least one element."""
-    tree = jax.tree.map(lambda leaf: as_float(name, leaf), tree, is_leaf=is_number_list)
+    tree = jax.tree.map(lambda leaf: as_float(name, leaf, keep_half), tree, is_leaf=is_number_list)
     leaves = jax.tree.leaves(tree)
     if not any(leaf.size for leaf in leaves):
         raise ValueError(f"{name} is empty.")
@@ -99,6 +105,33 @@ def require_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, but got {value}.")
 
 
+def require_range(name: str, value: Any, least: float = 0, below: float = np.inf) -> None:
+    """Check a solver's number. Tracers pass, and so do the placeholders and tangents that JAX puts in pytrees."""
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be a number, but got {value!r}.")
+    if type(value) in (int, float) and not least <= value < below:
+        raise ValueError(f"{name} must be at least {least} and below {below}, but got {value}.")
+
+
+def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but got {value!r}.")
+
+
+def require_function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, but got {type(value).__name__}.")
+
+
+def accepts(function: Callable[..., Any], name: str) -> bool:
+    """Whether `function` has a parameter of this name that is still open."""
+    return name in inspect.signature(function).parameters and name not in getattr(function, "keywords", ())
+
+
+def as_args(args: Any) -> tuple[Any, ...]:
+    return args if isinstance(args, tuple) else (args,)
+
+
 def require_same_shapes(name: str, tree: PyTree, reference_name: str, reference: PyTree) -> None:
     def describe(tree: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
         leaves, structure = jax.tree.flatten(tree)
@@ -113,7 +146,17 @@ def require_same_shapes(name: str, tree: PyTree, reference_name: str, reference:
 
 def restored(state: Any, fresh: Any) -> Any:
     """The user's `state` in the dtypes of `fresh`, a state for this problem and solver."""
+    if isinstance(state, dict):
+        # Checkpointers hand back named tuples as dicts, unless they are given a template.
+        stored, wanted = _by_path(state), _by_path(fresh)
+        if stored.keys() == wanted.keys():
+            state = jax.tree.unflatten(jax.tree.structure(fresh), [stored[path] for path in wanted])
     if type(state) is not type(fresh):
         raise TypeError(f"state must be the {type(fresh).__name__} of an earlier result, not {type(state).__name__}.")
     require_same_shapes("state", state, "a state for this problem and solver", fresh)
     return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, fresh)
+
+
+def _by_path(tree: PyTree) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}

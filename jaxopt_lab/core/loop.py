@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, pick, select, static, zeros_like
-from jaxopt_lab.core.inputs import as_array, is_traced
+from jaxopt_lab.core.inputs import as_array, is_traced, require_choice
 from jaxopt_lab.core.progress import ProgressBar
 from jaxopt_lab.core.result import History, Result, Status
 from jaxopt_lab.core.schedule import Schedule, current_schedule
@@ -49,16 +49,11 @@ class Controls:
         tol_name: str = "tol",
     ) -> Self:
         """Check a call's arguments, and fill in its defaults."""
-        if history not in (False, True, "x"):
-            raise ValueError(f"history must be False, True or 'x', but got {history!r}.")
-        max_steps = _non_negative("max_steps", default_steps if max_steps is None else max_steps)
-        if not is_traced(max_steps):
-            if max_steps != np.floor(max_steps):
-                raise ValueError(f"max_steps must be a whole number, but got {max_steps}.")
-            max_steps = np.asarray(min(float(max_steps), _MAX_COUNT))
-        elif history:
+        require_choice("history", history, (False, True, "x"))
+        max_steps = as_limit("max_steps", default_steps if max_steps is None else max_steps)
+        if history and is_traced(max_steps):
             raise TypeError("max_steps fixes the length of history, so it cannot be traced.")
-        tols = (default_tol, floor_tol) if tol is None else (_non_negative(tol_name, tol),) * 2
+        tols = (default_tol, floor_tol) if tol is None else (non_negative(tol_name, tol),) * 2
         # A positive tolerance must not round to zero, which would switch the test off.
         tiny = jnp.finfo(dtype).tiny
         tol, floor_tol = ((t + (t > 0) * (t < tiny) * tiny) * np.ones((), dtype) for t in tols)
@@ -76,15 +71,24 @@ class Controls:
         return cls(
             tol.astype(dtype),
             floor_tol.astype(dtype),
-            max_steps.astype(np.int32),
+            max_steps,
             schedule,
             int(max_steps) + 1 if history else 0,
             history == "x",
             bool(progress),
         )
 
+    @property
+    def watched(self) -> bool:
+        """Whether the driver must hear of every step."""
+        return bool(self.history_length or self.progress)
 
-def _non_negative(name: str, value: Any) -> Any:
+    def testing_each_trip(self) -> Self:
+        """For a method whose trips hold a loop of their own."""
+        return dataclasses.replace(self, schedule=dataclasses.replace(self.schedule, trips_per_test=1))
+
+
+def non_negative(name: str, value: Any) -> Any:
     number = as_array(name, value)
     if number.shape:
         raise ValueError(f"{name} must be a scalar, but has shape {number.shape}. Use jax.vmap for a sweep.")
@@ -93,6 +97,16 @@ def _non_negative(name: str, value: Any) -> Any:
     if not np.asarray(number) >= 0:
         raise ValueError(f"{name} must be zero or more, but got {value}.")
     return np.asarray(number)
+
+
+def as_limit(name: str, value: Any) -> Any:
+    """A count that may be traced or infinite."""
+    number = non_negative(name, value)
+    if not is_traced(number):
+        if number != np.floor(number):
+            raise ValueError(f"{name} must be a whole number, but got {value}.")
+        number = np.asarray(min(float(number), _MAX_COUNT))
+    return number.astype(np.int32)
 
 
 class Report(NamedTuple):

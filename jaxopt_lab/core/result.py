@@ -33,22 +33,24 @@ class Status(enum.IntEnum):
 
 _MESSAGES = {
     Status.CONVERGED: "The optimality test passed at x.",
-    Status.COMPLETED: "Every requested step ran and nothing was tested. Set tol above 0 to test the answer.",
+    Status.COMPLETED: "The run ended as asked, and nothing was tested. Only a solve with tol above 0 tests its answer.",
     Status.MAX_STEPS: "The step limit came before the tolerance. Raise max_steps, or resume from state.",
     Status.STALLED: (
         "No further progress was possible before the tolerance was met. Loosen tol or use float64, "
         "and check that the problem is smooth and its derivatives are right."
     ),
-    Status.NONFINITE: "A NaN or infinity arose. Check the data, and start where the function is finite.",
+    Status.NONFINITE: (
+        "A NaN or infinity arose. Check the data, start where the function is finite, and lower any learning rate."
+    ),
     Status.INDEFINITE: (
         "A direction of zero or negative curvature was met. "
         "Check that the matrix and the preconditioner are positive definite."
     ),
-    Status.INFEASIBLE: "No point satisfies the constraints. Look for constraints that contradict each other.",
-    Status.UNBOUNDED: "The objective falls without limit. Check its sign, or add a penalty that bounds it.",
+    Status.INFEASIBLE: "No point satisfies the constraints. Look for bounds or constraints that contradict each other.",
+    Status.UNBOUNDED: "The objective improves without limit. Check its sign, or add a penalty that bounds it.",
     Status.DEGENERATE: (
         "The fit is finite but is not a proper maximum of the likelihood. "
-        "Use fewer components or more restarts, and drop constant or redundant columns."
+        "Drop constant, redundant or perfectly separating columns. In a mixture, use fewer components or more restarts."
     ),
 }
 

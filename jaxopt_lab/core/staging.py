@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.tree_util import Partial
 
 from jaxopt_lab.core.arrays import PyTree, static
 from jaxopt_lab.core.captures import is_hashable, snapshot
@@ -53,13 +54,21 @@ class Staged:
     rules see every value that the answer depends on.
     """
 
-    constants: list[Any]
-    operands: list[Any]
+    constants: tuple[Any, ...]
+    operands: tuple[Any, ...]
     program: Program = static()
 
     def __call__(self, x: PyTree) -> PyTree:
         outputs = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.constants, *jax.tree.leaves(x), *self.operands)
         return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Fixed:
+    """A value to keep from being traced, such as an integer that sets a shape."""
+
+    value: Any = static()
 
 
 def byte_size(tree: PyTree) -> int:
@@ -87,7 +96,15 @@ def stage(f: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = (), *, preci
         precise: Ask for full-precision products, unless the user has chosen a precision.
     """
     x_leaves, x_structure = jax.tree.flatten(x)
-    leaves, structure = jax.tree.flatten((f, args), is_leaf=is_number_list)
+    held: list[Any] = []
+
+    def is_leaf(node: Any) -> bool:
+        # A Partial keeps its function in the tree's structure, but what that reads may change all the same.
+        if isinstance(node, Partial):
+            held.append(node.func)
+        return is_number_list(node)
+
+    leaves, structure = jax.tree.flatten((f, args), is_leaf=is_leaf)
     operands = [_as_operand(leaf) for leaf in leaves if _is_operand(leaf)]
     fixed = tuple(_DYNAMIC if _is_operand(leaf) else leaf for leaf in leaves)
     precision = jax.default_matmul_precision.value
@@ -101,19 +118,45 @@ def stage(f: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = (), *, preci
     types = tuple(map(jax.typeof, x_leaves + operands))
     settings = (precise, precision, jax.enable_x64.value, jax.sharding.get_abstract_mesh(), current_schedule())
     key = (x_structure, structure, tuple(map(_identity, fixed)), types, settings)
-    surroundings = _surroundings(fixed)
+    roots = (*fixed, *held)
+    surroundings = _surroundings(roots)
     entry = _cache.pop(key, None)
     if entry is None or any(surroundings.get(path) != token for path, token in entry[2].items()):
         program, constants = _trace(flat, x_leaves + operands, precise)
         # What tracing itself changed, such as a counter of calls, is not an input.
-        read = {path: token for path, token in _surroundings(fixed).items() if surroundings.get(path) == token}
+        read = {path: token for path, token in _surroundings(roots).items() if surroundings.get(path) == token}
         entry = (program, constants, read)
     program, constants, _ = entry
     if not any(map(is_traced, constants)):
         _cache[key] = entry
         if len(_cache) > _CACHE_SIZE:
             _cache.popitem(last=False)
-    return Staged(constants, operands, program)
+    return Staged(tuple(constants), tuple(operands), program)
+
+
+def call_compiled(f: Callable[..., Any], x: PyTree, *args: Any) -> PyTree:
+    """`f(x, *args)` under `jit`, where `args` may hold the user's functions and options."""
+    return call_staged(stage(f, x, args, precise=False), x)
+
+
+@jax.jit
+def call_staged(f: Staged, x: PyTree) -> PyTree:
+    return f(x)
+
+
+def hoisted(f: Callable[[PyTree], PyTree], x: PyTree) -> Staged:
+    """A closure of our own as a pytree. Nothing is cached."""
+    leaves, structure = jax.tree.flatten(x)
+    program, constants = _trace(lambda *leaves: f(jax.tree.unflatten(structure, leaves)), leaves, precise=False)
+    return Staged(tuple(constants), (), program)
+
+
+def hold_functions(instance: Any, *names: str) -> None:
+    """Wrap the functions among a frozen dataclass's fields, so that it can pass through `jit` as a pytree."""
+    for name in names:
+        value = getattr(instance, name)
+        if callable(value) and jax.tree_util.all_leaves([value]):
+            object.__setattr__(instance, name, Partial(value))
 
 
 def _trace(function: Callable[..., PyTree], inputs: list[Any], precise: bool) -> tuple[Program, list[Any]]:
@@ -131,8 +174,9 @@ def _trace(function: Callable[..., PyTree], inputs: list[Any], precise: bool) ->
     return Program(jaxpr, output), constants
 
 
-def _surroundings(fixed: tuple[Any, ...]) -> dict[Any, Any]:
-    return {(i, path): token for i, leaf in enumerate(fixed) for path, token in snapshot(leaf).items()}
+def _surroundings(roots: tuple[Any, ...]) -> dict[Any, Any]:
+    watched = ((i, root) for i, root in enumerate(roots) if root is not _DYNAMIC)
+    return {(i, path): token for i, root in watched for path, token in snapshot(root).items()}
 
 
 def _is_operand(leaf: Any) -> bool:

@@ -4,6 +4,7 @@ Vectors lie along axis 0. A second axis, if there is one, holds independent syst
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure, repeat
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.result import Result, Status
+from jaxopt_lab.core.reversible import repeat_at_most
 
 # Restarts that fail to lower the true residual, before rounding is taken to be the limit.
 _MAX_MISSES = 3
@@ -35,6 +37,9 @@ class _Iterate(NamedTuple):
     direction: Array
     squared: Array  # r'r
     weighted: Array  # r'Mr, or -1 once a direction has shown no positive curvature
+
+
+_Loop = tuple[_Iterate, Array, Array]  # with the count of steps, and whether to go on
 
 
 class _Carry(NamedTuple):
@@ -87,7 +92,7 @@ def conjugate_gradient(
     b_squared = _dot(b, b)
     zero, no = jnp.zeros_like(b_squared), jnp.zeros(b_squared.shape, bool)
     target = jnp.maximum(controls.tol, eps) ** 2 * b_squared
-    watched = bool(controls.history_length or controls.progress)
+    watched = controls.watched
     trips = 1 if watched else controls.schedule.trips_per_test
 
     def value_of(iterate: _Iterate) -> Array:
@@ -99,7 +104,8 @@ def conjugate_gradient(
         limit = pick(checking, 1, jnp.minimum(allowed, 1) if watched else allowed)
         # One step of length 1 along x, from the residual b, gives b - Ax.
         begin = old._replace(residual=pick(checking, b, old.residual), direction=pick(checking, old.x, old.direction))
-        new, count = _recur(product, preconditioner, begin, checking, limit, target, trips)
+        step = functools.partial(_step, product, preconditioner, checking, limit, target, None)
+        new, count, _ = repeat(step, _is_active, (begin, jnp.zeros_like(limit), limit > 0), trips)
         new = new._replace(x=pick(checking, old.x, new.x))
         broke_down = (new.weighted <= 0) & (new.squared > 0)
         indefinite = checking & (broke_down | (old.weighted < 0))
@@ -133,8 +139,8 @@ def conjugate_gradient(
         x, residual, direction, weighted = start or blank_state(jnp.zeros_like(b))
         iterate = _Iterate(pick(b_squared == 0, 0, x / scale), residual, direction, _dot(residual, residual), weighted)
         checking = ~no
-    outer = dataclasses.replace(controls, schedule=dataclasses.replace(controls.schedule, trips_per_test=1))
-    carry, result = drive(trip, _Carry(iterate, checking, zero + jnp.inf, no.astype(np.int32)), outer, b, zero)
+    carry = _Carry(iterate, checking, zero + jnp.inf, no.astype(np.int32))
+    carry, result = drive(trip, carry, controls.testing_each_trip(), b, zero)
     x = carry.iterate.x * scale
     status = pick(jnp.isfinite(largest(x)), result.status, np.int32(Status.NONFINITE))
     # After a breakdown the state is left blank, so that a later solve can resume from x alone.
@@ -143,39 +149,72 @@ def conjugate_gradient(
     return dataclasses.replace(result, x=x, status=status, state=state)
 
 
-def _recur(
+class Truncated(NamedTuple):
+    x: Array
+    solved: Array  # the residual met the tolerance inside the region
+    curvature: Array  # x'Ax
+    num_products: Array
+
+
+def truncated_cg(product: Linear, b: Array, radius: Array, tol: Array, limit: int, trips: int) -> Truncated:
+    """Lower `x'Ax / 2 - b'x` from zero within `|x| <= radius`, which may be infinite. A need not be definite.
+
+    It stops at `tol`, at the boundary, or on curvature that is not positive, which it follows to a finite
+    boundary. Derivatives are those of the steps taken.
+    """
+    scale = _power_of_two(largest(lax.stop_gradient(b)))
+    b = b / scale
+    squared = _dot(b, b)
+    step = functools.partial(_step, product, None, np.False_, limit, tol**2 * squared, radius / scale)
+    loop = (_Iterate(jnp.zeros_like(b), b, b, squared, squared), jnp.int32(0), squared > 0)
+    iterate, count, _ = repeat_at_most(limit, step, _is_active, loop, trips)
+    solved = (iterate.weighted >= 0) & (iterate.squared <= tol**2 * squared)
+    return Truncated(iterate.x * scale, solved, _dot(iterate.x, b - iterate.residual) * scale * scale, count)
+
+
+def _is_active(loop: _Loop) -> Array:
+    return loop[2]
+
+
+def _step(
     product: Linear,
     preconditioner: Linear | None,
-    iterate: _Iterate,
-    checking: Array,
-    limit: Array,
+    checking: Any,
+    limit: Any,
     target: Array,
-    trips: int,
-) -> tuple[_Iterate, Array]:
-    """Take at least one step and at most `limit`, stopping at `target`. Returns the number taken too.
+    radius: Array | None,
+    loop: _Loop,
+) -> _Loop:
+    """One step. A system that has stopped gets neutral coefficients, which costs less than selecting vectors."""
+    (x, residual, direction, squared, weighted), count, active = loop
+    image = product(direction)
+    curvature = _dot(direction, image)
+    ends = active & ~checking & (curvature <= 0) & (squared > 0)
+    moves = active & ~ends
+    length = pick(moves, pick(checking, 1, ratio(weighted, curvature)), 0)
+    if radius is not None:
+        edge = _to_boundary(x, direction, radius)
+        leaves = active & (radius < jnp.inf) & (ends | (length >= edge))
+        ends, moves, length = ends | leaves, moves & ~leaves, pick(leaves, edge, length)
+    x, residual = x + length * direction, residual - length * image
+    squared = _dot(residual, residual)
+    search = preconditioner(residual) if preconditioner else residual
+    new_weighted = _dot(residual, search) if preconditioner else squared
+    momentum = pick(moves, pick(checking, 0, ratio(new_weighted, weighted)), 1)
+    direction = moves.astype(x.dtype) * search + momentum * direction
+    weighted = pick(moves, new_weighted, pick(ends, -1, weighted))
+    count = count + moves
+    active = moves & (squared > target) & (weighted > 0) & (count < limit)
+    return _Iterate(x, residual, direction, squared, weighted), count, active
 
-    A system that has stopped gets neutral coefficients, which costs less than selecting whole vectors.
-    """
 
-    def step(loop: tuple[_Iterate, Array, Array]) -> tuple[_Iterate, Array, Array]:
-        (x, residual, direction, squared, weighted), count, active = loop
-        image = product(direction)
-        curvature = _dot(direction, image)
-        breakdown = active & ~checking & (curvature <= 0) & (squared > 0)
-        moves = active & ~breakdown
-        length = pick(moves, pick(checking, 1, ratio(weighted, curvature)), 0)
-        x, residual = x + length * direction, residual - length * image
-        squared = _dot(residual, residual)
-        search = preconditioner(residual) if preconditioner else residual
-        new_weighted = _dot(residual, search) if preconditioner else squared
-        momentum = pick(moves, pick(checking, 0, ratio(new_weighted, weighted)), 1)
-        direction = moves.astype(x.dtype) * search + momentum * direction
-        weighted = pick(moves, new_weighted, pick(breakdown, -1, weighted))
-        count = count + moves
-        active = moves & (squared > target) & (weighted > 0) & (count < limit)
-        return _Iterate(x, residual, direction, squared, weighted), count, active
-
-    return repeat(step, lambda loop: loop[2], (iterate, jnp.zeros_like(limit), limit > 0), trips)[:2]
+def _to_boundary(x: Array, direction: Array, radius: Array) -> Array:
+    """The length along `direction` at which `|x|` reaches `radius`. It means nothing if that is infinite."""
+    radius = pick(radius < jnp.inf, radius, 1)
+    x = x / radius
+    along, room = _dot(x, direction), 1 - _dot(x, x)
+    square = along * along + room * _dot(direction, direction)
+    return radius * room / (along + jnp.sqrt(pick(square > 0, square, 1)))
 
 
 def _dot(a: Array, b: Array) -> Array:

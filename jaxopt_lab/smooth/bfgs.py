@@ -10,12 +10,12 @@ from jaxopt_lab.core.arrays import largest, pick, ratio
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.smooth.objective import Objective, Point
-from jaxopt_lab.smooth.solver import SmoothSolver, first_scale, require_dense_size
+from jaxopt_lab.smooth.searching import LineSearchSolver, Move, Proposal, first_scale, require_dense_size
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class BFGS(SmoothSolver):
+class BFGS(LineSearchSolver):
     """Quasi-Newton descent with a dense estimate H of the inverse Hessian, for up to 10,000 variables.
 
     The direction is `-H g`. After a step s that changes the gradient by y,
@@ -35,10 +35,14 @@ class BFGS(SmoothSolver):
         require_dense_size(self, len(x))
         return jnp.zeros((len(x), len(x)), x.dtype)
 
-    def direction(self, memory: Array, objective: Objective, point: Point, wanted: Array, schedule: Schedule) -> Array:
-        return -pick(memory[0, 0] == 0, first_scale(point) * point.gradient, einsum("ij,j->i", memory, point.gradient))
+    def direction(
+        self, memory: Array, objective: Objective, point: Point, wanted: Array, schedule: Schedule
+    ) -> Proposal:
+        learned = einsum("ij,j->i", memory, point.gradient)
+        return Proposal(-pick(memory[0, 0] == 0, first_scale(point) * point.gradient, learned))
 
-    def learn(self, memory: Array, step: Array, change: Array, valid: Array) -> Array:
+    def learn(self, memory: Array, move: Move) -> Array:
+        step, change, _ = move.curving_up()
         inverse_curvature = ratio(1, jnp.sum(step * change))
         unit = ratio(change, largest(change))
         start = pick(memory[0, 0] == 0, ratio(jnp.sum(step * unit), jnp.sum(change * unit)), 0)

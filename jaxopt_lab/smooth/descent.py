@@ -5,18 +5,20 @@ So the program holds one copy of the function, and problems in a batch never wai
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import largest, pick, select
+from jaxopt_lab.core.arrays import pick, select
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure
 from jaxopt_lab.core.result import Result, Status
-from jaxopt_lab.smooth import line_search
+from jaxopt_lab.smooth import line_search, optimality
 from jaxopt_lab.smooth.objective import Objective, Point
-from jaxopt_lab.smooth.solver import SmoothSolver, SmoothState, learn_from
+from jaxopt_lab.smooth.searching import LineSearchSolver, measure_move, propose, try_length
+from jaxopt_lab.smooth.solver import SmoothState
 from jaxopt_lab.smooth.stopping import END, SEARCH, Course, Judge, Scene, first_course
 
 
@@ -24,6 +26,7 @@ class _Carry(NamedTuple):
     starting: Any
     point: Point
     memory: Any
+    note: Array
     search: line_search.Search
     course: Course
     reach: Array
@@ -31,18 +34,25 @@ class _Carry(NamedTuple):
 
 
 def descend(
-    solver: SmoothSolver, objective: Objective, start: SmoothState, controls: Controls, by_gradient: bool
+    solver: LineSearchSolver,
+    objective: Objective,
+    start: SmoothState,
+    controls: Controls,
+    by_gradient: bool,
+    reach: Array | None = None,
+    strays: Callable[[Point], Array] | None = None,
 ) -> Result:
-    """Minimize from a flat `start`. With `by_gradient`, the error is the norm of the gradient."""
+    """Minimize from a flat `start`. With `by_gradient`, the error is the norm of the gradient.
+
+    A run that checks another's point inherits its `reach`, and is stalled at the first point that `strays`.
+    """
     eps, x0 = objective.eps, start.x
     judge = Judge(controls, eps, by_gradient)
-    # Still falling here, a function is taken to fall for ever: the squares of larger numbers overflow.
-    huge = float(jnp.finfo(x0.dtype).max) ** 0.47
 
     def trip(carry: _Carry, num_steps: Array) -> tuple[_Carry, Report]:
-        starting, old, memory, search, course, reach, noise = carry
-        trial = objective.at(old.x + search.length * course.direction)
-        slope = jnp.sum(trial.gradient * course.direction)
+        starting, old, memory, note, search, course, reach, noise = carry
+        trial, outcome = try_length(objective, old, course.direction, search)
+        slope = outcome.slope
         finite = jnp.isfinite(trial.value) & jnp.isfinite(slope)
         searching = (course.mode == SEARCH) & ~starting
 
@@ -50,30 +60,36 @@ def descend(
         rise, falling = trial.value - old.value, searching & finite & (slope < 0)
 
         def advance() -> tuple[line_search.Search, Array, Array, Array]:
-            following, accepted, failed = line_search.advance(search, trial.value, slope, finest, eps)
-            runs_away = falling & (rise < 0) & ((largest(trial.x) > huge) | (trial.value < -huge * huge))
+            following, accepted, failed = line_search.advance(search, outcome, finest, solver.acceptance, eps)
+            runs_away = falling & (rise < 0) & optimality.is_huge(trial.x, trial.value)
             return following, accepted | runs_away, accepted | runs_away | failed, runs_away
 
         # As a branch, this is computed once. Otherwise the compiler copies it into everything that uses it.
         following, accepted, ended, runs_away = lax.cond(searching, advance, lambda: (search, *[np.False_] * 3))
         point = select(accepted | starting, trial, old)
-        memory = learn_from(solver, memory, old, trial, accepted, eps)
-        noise = pick(searching & finite, line_search.observe_noise(noise, search, trial.value, slope), noise)
-        reach = jnp.maximum(reach, jnp.minimum(jnp.abs(point.x), 1))
+        memory = solver.learn(memory, measure_move(objective, old, trial, accepted, search.length, note))
+        noise = pick(
+            searching & finite & ~outcome.bent, line_search.observe_noise(noise, search, trial.value, slope), noise
+        )
+        reach = optimality.extended(reach, point.x)
 
         arrived = starting | ended
-        step = solver.direction(memory, objective, point, arrived, controls.schedule)
+        proposal = propose(solver, memory, objective, point, arrived, controls.schedule)
         length = pick(starting, jnp.inf, pick(accepted & (search.length > finest), search.length, 0))
         counted = ended & (accepted | (controls.tol == 0))
         # Floats grow ever finer towards zero, so a run could creep there for ever. There only large falls count.
         at_zero = (jnp.max(jnp.abs(point.x) - eps**0.5 * reach) <= 0) & (num_steps > 0)
         blur = noise + pick(at_zero, jnp.abs(point.value) / 64, 0)
-        scene = Scene(point, trial, finite, step, reach, arrived, length, blur, num_steps + counted)
+        face = objective.on_face(point)
+        seen, tried = face.projected(point), face.projected(trial)
+        scene = Scene(seen, tried, face, finite, *proposal[:2], reach, arrived, length, blur, num_steps + counted)
         new, diagonal = lax.switch(course.mode, (judge.searching, judge.auditing, judge.sweeping), course, scene)
         going_on = searching & ~ended
         begins = (new.mode == SEARCH) & ~going_on
         memory = solver.restart(memory, diagonal, begins & (new.stuck | ~arrived))
-        search = select(going_on, following, line_search.begin(point.value, jnp.sum(point.gradient * new.direction)))
+        search = select(going_on, following, line_search.begin(point.value, jnp.sum(seen.gradient * new.direction)))
+        failures = [(starting & ~finite, Status.NONFINITE), (runs_away, Status.UNBOUNDED)]
+        failures += [(strays(point), Status.STALLED)] if strays else []
         report = Report(
             x=point.x,
             value=point.value,
@@ -82,13 +98,15 @@ def descend(
             at_rest=begins,
             verified=new.passed,
             exhausted=new.mode == END,
-            failure=first_failure((starting & ~finite, Status.NONFINITE), (runs_away, Status.UNBOUNDED)),
+            failure=first_failure(*failures),
+            evaluations=1 + proposal.num_evals,
         )
-        return _Carry(np.False_, point, memory, search, new, reach, noise), report
+        return _Carry(np.False_, point, memory, pick(going_on, note, proposal.note), search, new, reach, noise), report
 
     zero = jnp.zeros((), x0.dtype)
     search = line_search.begin(zero, zero)
-    carry = _Carry(np.True_, objective.blank(x0), start.memory, search, first_course(x0), jnp.zeros_like(x0), zero)
+    reach = jnp.zeros_like(x0) if reach is None else reach
+    carry = _Carry(np.True_, objective.blank(x0), start.memory, zero, search, first_course(x0), reach, zero)
     carry, result = drive(trip, carry, controls, x0, zero)
     point = carry.point
     return dataclasses.replace(result, x=point.x, aux=point.aux, state=SmoothState(point.x, carry.memory))

@@ -12,7 +12,7 @@ from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.smooth.objective import Objective, Point
-from jaxopt_lab.smooth.solver import SmoothSolver, first_scale
+from jaxopt_lab.smooth.searching import LineSearchSolver, Move, Proposal, first_scale
 
 
 class LBFGSMemory(NamedTuple):
@@ -28,7 +28,7 @@ class LBFGSMemory(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class LBFGS(SmoothSolver):
+class LBFGS(LineSearchSolver):
     """BFGS from the last few steps only. Time and memory are linear in the number of variables.
 
     With the steps and gradient changes as the rows of S and Y, scaled so that `s'y = 1`, and R the upper
@@ -62,15 +62,16 @@ class LBFGS(SmoothSolver):
 
     def direction(
         self, memory: LBFGSMemory, objective: Objective, point: Point, wanted: Array, schedule: Schedule
-    ) -> Array:
+    ) -> Proposal:
         steps, changes, coupling, diagonal, _ = memory
         diagonal = pick(diagonal[0] == 0, first_scale(point), diagonal)
         down = _apply(coupling, _apply(steps, point.gradient))
         middle = diagonal * (point.gradient - _combine(down, changes))
         up = _combine(down - _apply(changes, middle), coupling)
-        return -(middle + _combine(up, steps))
+        return Proposal(-(middle + _combine(up, steps)))
 
-    def learn(self, memory: LBFGSMemory, step: Array, change: Array, valid: Array) -> LBFGSMemory:
+    def learn(self, memory: LBFGSMemory, move: Move) -> LBFGSMemory:
+        step, change, valid = move.curving_up()
         steps, changes, coupling, diagonal, slot = memory
         scale = jax.lax.rsqrt(pick(valid, jnp.sum(step * change), 1))
         step, change = step * scale, change * scale

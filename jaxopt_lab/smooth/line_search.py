@@ -3,7 +3,7 @@
 It never evaluates anything itself, so the loop around it holds a single copy of the user's function.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,7 +11,6 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import pick
 
 _DECREASE = 1e-4
-_CURVATURE = 0.9
 _MAX_TRIALS = 60
 # Interpolated factors keep this many bits. A step length is then locally constant in the problem's data,
 # and treating it as constant gives the exact derivative of a step.
@@ -24,6 +23,23 @@ class Sample(NamedTuple):
     length: Array
     value: Array
     slope: Array
+
+
+class Outcome(NamedTuple):
+    """What a trial has shown."""
+
+    value: Array
+    slope: Array
+    promised: Array  # the change of value, to first order
+    bent: Any  # a bound has turned the path, so its slope may jump past zero
+
+
+class Acceptance(NamedTuple):
+    """Which steps a method takes."""
+
+    flattening: float = 0.9  # the share of the first slope that may remain
+    backtracks_only: bool = False  # any step that lowers the value enough
+    takes_any: bool = False  # any step to a finite value
 
 
 class Search(NamedTuple):
@@ -58,21 +74,25 @@ def observe_noise(noise: Array, search: Search, value: Array, slope: Array) -> A
     return pick(contradicts, jnp.maximum(rise, noise / 4), pick(confirms, jnp.minimum(noise, -rise / 8), noise))
 
 
-def advance(search: Search, value: Array, slope: Array, resolution: Array, eps: float) -> tuple[Search, Array, Array]:
+def advance(
+    search: Search, outcome: Outcome, resolution: Array, acceptance: Acceptance, eps: float
+) -> tuple[Search, Array, Array]:
     """Take in the trial at `search.length`, and return the next search, `accepted` and `failed`.
 
     `resolution` is the change of length below which the point does not move. Where values differ by
     rounding alone the slopes decide, which finds x to full precision and not only to its square root.
     """
     origin, best, bound = search.origin, search.best, search.bound
+    value, slope = outcome.value, outcome.slope
     trial = Sample(search.length, value, slope)
     noise = rounding(origin.value, eps)
     finite = jnp.isfinite(value) & jnp.isfinite(slope)
     better = finite & (value <= best.value + noise)
-    decreases = value <= origin.value + _DECREASE * trial.length * origin.slope + noise
+    decreases = value <= origin.value + _DECREASE * outcome.promised + noise
     # From a concave start, it is the steepest slope so far that must ease.
-    flattens = jnp.abs(slope) <= -_CURVATURE * jnp.minimum(origin.slope, best.slope)
-    accepted = (better & decreases & flattens) | (search.settling & finite)
+    flattens = jnp.abs(slope) <= -acceptance.flattening * jnp.minimum(origin.slope, best.slope)
+    good = better & decreases & (flattens | outcome.bent | acceptance.backtracks_only)
+    accepted = good | (finite & (search.settling | acceptance.takes_any))
 
     overshot = slope * (bound.length - best.length) >= 0
     bound = Sample(*(pick(better, pick(overshot, b, old), t) for t, b, old in zip(trial, best, bound)))

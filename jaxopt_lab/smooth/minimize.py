@@ -1,43 +1,39 @@
-"""`jl.minimize`: smooth functions of pytrees."""
+"""`jl.minimize` and `jl.maximize`: smooth functions of pytrees."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.arrays import Layout, PyTree, pick, static
 from jaxopt_lab.core.compiling import jit_by_size
-from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
+from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_float_tree, restored
 from jaxopt_lab.core.loop import Controls, is_solved
-from jaxopt_lab.core.precision import einsum
-from jaxopt_lab.core.result import Result, unflattened
-from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.core.staging import byte_size
+from jaxopt_lab.core.result import Result, Status, unflattened
+from jaxopt_lab.core.staging import Staged, byte_size, stage
 from jaxopt_lab.core.tiles import run_tiled, tile_size
-from jaxopt_lab.linear.dense import equilibrate, inverse_cholesky
-from jaxopt_lab.linear.recurrence import cg_controls, conjugate_gradient
 from jaxopt_lab.smooth import optimality
-from jaxopt_lab.smooth.bfgs import BFGS
+from jaxopt_lab.smooth.bounds import Box
+from jaxopt_lab.smooth.derivatives import differentiable
 from jaxopt_lab.smooth.descent import descend
-from jaxopt_lab.smooth.lbfgs import LBFGS
+from jaxopt_lab.smooth.following import follow
+from jaxopt_lab.smooth.inspection import default_solver
 from jaxopt_lab.smooth.objective import Objective
-from jaxopt_lab.smooth.solver import SmoothSolver, SmoothState
-
-# Up to this many variables, a dense matrix is cheap and makes up for bad conditioning.
-_SMALL = 100
+from jaxopt_lab.smooth.rules import as_solver
+from jaxopt_lab.smooth.solver import SmoothState, Solver
 
 
 def minimize(
     f: Callable[..., Any],
     x0: PyTree,
-    solver: SmoothSolver | None = None,
+    solver: Any = None,
     *,
     args: Any = (),
+    bounds: Any = None,
     gtol: Any = None,
     has_aux: bool = False,
     tol: Any = None,
@@ -51,8 +47,9 @@ def minimize(
     Args:
         f: A differentiable JAX function that returns one real number.
         x0: The start: an array or any pytree, real or complex.
-        solver: `BFGS()`, `LBFGS()` or `Newton()`. By default BFGS up to 100 variables and L-BFGS beyond.
+        solver: One of ours, or any optax optimizer. By default BFGS up to 100 variables and L-BFGS beyond.
         args: Further arguments of `f`. New values of them compile nothing.
+        bounds: A tuple `(lower, upper)` of scalars, arrays or pytrees. None means no limit, at any depth.
         gtol: Stop at `|gradient|_2 <= gtol`, in place of `tol`.
         has_aux: `f` returns `(value, aux)`, and the result holds `aux` at the solution.
         tol: The bound on `error`, the estimated relative distance to the minimum. By default 3e-6 in
@@ -70,78 +67,122 @@ def minimize(
         >>> print(f"{result.x['x']:.2f} {result.x['y']:.2f}", result.success)
         2.00 4.00 True
     """
+    return _optimize(1, f, x0, solver, args, bounds, gtol, has_aux, tol, max_steps, history, progress, state)
+
+
+def maximize(f: Callable[..., Any], x0: PyTree, solver: Any = None, **options: Any) -> Result:
+    """Find a local maximum of `f(x, *args)`. The options are those of `minimize`, and `value` is that of `f`.
+
+    Example:
+        >>> import jaxopt_lab as jl
+        >>> result = jl.maximize(lambda x: 5 - (x - 3) ** 2, 0.0, bounds=(None, 2))
+        >>> print(result.x, result.value)
+        2.0 4.0
+    """
+    return _optimize(-1, f, x0, solver, **(minimize.__kwdefaults__ or {}) | options)
+
+
+def _optimize(
+    sign: int,
+    f: Callable[..., Any],
+    x0: PyTree,
+    solver: Any,
+    args: Any,
+    bounds: Any,
+    gtol: Any,
+    has_aux: bool,
+    tol: Any,
+    max_steps: Any,
+    history: bool | str,
+    progress: bool,
+    state: SmoothState | None,
+) -> Result:
     if gtol is not None and tol is not None:
         raise ValueError("Pass either tol or gtol, not both.")
-    objective = Objective.of(f, x0 := as_float_tree("x0", x0), args, has_aux)
-    if solver is None:
-        solver = BFGS() if objective.layout.size <= _SMALL else LBFGS()
-    elif not isinstance(solver, SmoothSolver):
-        raise TypeError(f"solver must be a solver instance such as jl.LBFGS(), but got {solver!r}.")
+    x0 = as_float_tree("x0", x0)
+    layout = Layout.of(x0)
+    method = default_solver(layout.size) if solver is None else as_solver(solver)
+    objective = dataclasses.replace(method.objective(f, x0, args, has_aux), sign=sign)
+    box = Box.of(bounds, x0)
     controls = Controls.of(
         tol if gtol is None else gtol,
         max_steps,
         history,
         progress,
-        dtype=objective.layout.dtype,
+        dtype=layout.dtype,
         default_tol=optimality.default_tol(objective.eps),
         floor_tol=optimality.floor_tol(objective.eps),
         default_steps=10_000,
         tol_name="tol" if gtol is None else "gtol",
     )
-    tiny = objective.function.program.work + objective.layout.size**2 <= controls.schedule.max_unoptimized_work
-    return _minimize(solver, objective, x0, state, controls, gtol is not None, tiny=tiny)
+    work = objective.function.program.work + layout.size**2
+    tiny = method.knows_distance and work <= controls.schedule.max_unoptimized_work
+    driven = method if method.knows_distance else _Strider.of(method, objective, box, x0)
+    return _solve(driven, objective, box, x0, state, controls, gtol is not None, tiny=tiny)
 
 
-@functools.partial(jit_by_size, static_argnums=5)
-def _minimize(
-    solver: SmoothSolver, objective: Objective, x0: PyTree, state: Any, controls: Controls, by_gradient: bool
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Strider:
+    """A solver as two staged functions, since a schedule or an optax optimizer may close over traced values."""
+
+    first_memory: Staged
+    stride: Staged
+    wanders: bool = static()
+
+    @classmethod
+    def of(cls, solver: Solver, objective: Objective, box: Box | None, x0: PyTree) -> "_Strider":
+        first_memory = stage(_first_memory, x0, (solver,), precise=False)
+        vector = jax.ShapeDtypeStruct((objective.layout.size,), objective.layout.dtype)
+        inputs = (objective.shapes(vector), first_memory.program.output, vector)
+        return cls(first_memory, stage(_stride, inputs, (solver, objective, box), precise=False), solver.wanders)
+
+
+def _first_memory(x0: PyTree, solver: Solver) -> Any:
+    return solver.first_memory(x0)
+
+
+def _stride(inputs: Any, solver: Solver, objective: Objective, box: Box | None) -> Any:
+    return solver.stride(objective.within(box), *inputs)
+
+
+class _Problem(NamedTuple):
+    solver: Any
+    objective: Objective
+    start: SmoothState
+    controls: Controls
+
+
+@functools.partial(jit_by_size, static_argnums=6)
+def _solve(
+    solver: Any, objective: Objective, box: Box | None, x0: PyTree, state: Any, controls: Controls, by_gradient: bool
 ) -> Result:
-    layout, schedule = objective.layout, controls.schedule
-    start = SmoothState(x0, solver.blank_memory(layout.flatten(x0)))
+    layout, schedule, objective = objective.layout, controls.schedule, objective.within(box)
+    start = SmoothState(x0, solver.first_memory(x0))
     if state is not None:
         start = restored(state, start)
-    start = start._replace(x=layout.flatten(start.x))
+    start = start._replace(x=layout.flatten(box.enter(start.x) if box else start.x))
 
     tile = tile_size(4 * byte_size(start) + 2 * objective.function.program.temporary_bytes, schedule)
-    problem = constant((solver, objective, start, controls))
-    result = run_tiled(functools.partial(_descend, by_gradient), problem, tile, schedule)
+    problem = constant(_Problem(solver, objective, start, controls))
+    result = run_tiled(functools.partial(_run, by_gradient), problem, tile, schedule)
+    if objective.box:
+        status = pick(objective.box.is_proper, result.status, np.int32(Status.INFEASIBLE))
+        result = dataclasses.replace(result, status=status)
 
-    rule = Optimality(_conditions, functools.partial(_solve_with_hessian, schedule))
-    solved = is_solved(result, optimality.floor_tol(objective.eps))
-    x, value, aux = with_derivatives(rule, (result.x, result.value, result.aux), solved, objective)
+    result = differentiable(result, is_solved(result, optimality.floor_tol(objective.eps)), objective, schedule)
+    history = unflattened(result.history, layout)
     return dataclasses.replace(
         result,
-        x=layout.unflatten(x),
-        value=value,
-        aux=aux,
-        history=unflattened(result.history, layout),
-        state=result.state._replace(x=layout.unflatten(result.x)),
+        x=layout.unflatten(result.x),
+        value=objective.sign * result.value,
+        history=history and dataclasses.replace(history, value=objective.sign * history.value),
+        state=result.state._replace(x=layout.unflatten(result.state.x)),
     )
 
 
-def _descend(by_gradient: bool, problem: tuple[SmoothSolver, Objective, SmoothState, Controls]) -> Result:
+def _run(by_gradient: bool, problem: _Problem) -> Result:
+    solver = problem.solver
+    if isinstance(solver, _Strider):
+        return follow(solver.stride, *problem[1:], by_gradient, solver.wanders)
     return descend(*problem, by_gradient)
-
-
-def _conditions(x: Array, objective: Objective) -> tuple[Array, Array, PyTree]:
-    point = objective.at(x)
-    return point.gradient, point.value, point.aux
-
-
-def _solve_with_hessian(schedule: Schedule, product: Linear, rhs: Array, x: Array, _: Objective) -> tuple[Array, Array]:
-    """CG on the Hessian. A small one is factored too, which makes the solve independent of the units."""
-    controls = dataclasses.replace(cg_controls(len(x), x.dtype), schedule=schedule)
-    if len(x) > _SMALL:
-        result = conjugate_gradient(product, rhs, None, None, controls)
-        return result.x, result.success
-    hessian, scale = equilibrate(jax.vmap(product)(jnp.eye(len(x), dtype=x.dtype)))
-    shift = 8 * len(x) * jnp.finfo(x.dtype).eps * jnp.eye(len(x), dtype=x.dtype)
-    root = inverse_cholesky(hessian + shift, schedule)
-    result = conjugate_gradient(
-        lambda v: einsum("ij,j->i", hessian, v),
-        scale * rhs,
-        None,
-        lambda v: einsum("i,ij->j", einsum("ij,j->i", root, v), root),
-        controls,
-    )
-    return scale * result.x, result.success

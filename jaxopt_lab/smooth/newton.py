@@ -6,23 +6,28 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import largest, pick
+from jaxopt_lab.core.arrays import largest, pick, static
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.linear.dense import equilibrate, inverse_cholesky
+from jaxopt_lab.smooth.line_search import Acceptance
 from jaxopt_lab.smooth.objective import Objective, Point
 from jaxopt_lab.smooth.probes import sweep_radius
-from jaxopt_lab.smooth.solver import SmoothSolver, first_scale, require_dense_size
+from jaxopt_lab.smooth.searching import LineSearchSolver, Proposal, first_scale, require_dense_size
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Newton(SmoothSolver):
+class Newton(LineSearchSolver):
     """Newton's method with a line search, on the exact Hessian, for up to 10,000 variables.
 
     The direction is `-H^-1 g` where H is positive definite. Elsewhere each eigenvalue is replaced by its
     absolute value, and the step also follows the most negative one, so it leaves saddles and maxima.
+
+    Args:
+        pure: Take the undamped step `x <- x - H^-1 g` whatever H is, shortened only to avoid a NaN. It may
+            diverge, or go to a saddle or a maximum.
 
     Example:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
@@ -33,25 +38,43 @@ class Newton(SmoothSolver):
         Nocedal and Wright (2006), Numerical Optimization, section 3.4.
     """
 
+    pure: bool = static(False)
+
+    @property
+    def knows_distance(self) -> bool:
+        return not self.pure
+
+    @property
+    def acceptance(self) -> Acceptance:
+        return Acceptance(takes_any=self.pure)
+
     def blank_memory(self, x: Array) -> None:
-        require_dense_size(self, len(x))
+        require_dense_size(self, len(x), "LBFGS, NewtonCG or TrustRegion")
 
-    def direction(self, memory: None, objective: Objective, point: Point, wanted: Array, schedule: Schedule) -> Array:
+    def direction(
+        self, memory: None, objective: Objective, point: Point, wanted: Array, schedule: Schedule
+    ) -> Proposal:
         def compute() -> Array:
-            hessian, scale = equilibrate(objective.hessian(point.x))
-            gradient = scale * point.gradient
-            root = inverse_cholesky(hessian, schedule)
-            # A pivot at rounding level says nothing, and its inverse would swamp the step.
-            definite = jnp.max(root * root) < 1 / objective.eps
-            root = pick(definite, root, 0)
-            plain = -einsum("i,ij->j", einsum("ij,j->i", root, gradient), root)
-            radius = sweep_radius(point.x, objective.eps) / scale
-            step = scale * when(
-                wanted & ~definite, lambda: _modified_step(hessian, gradient, radius, objective.eps), plain
-            )
-            return pick(jnp.isfinite(largest(step)), step, -first_scale(point) * point.gradient)
+            hessian = objective.decoupled(objective.hessian(point.x, schedule))
+            if self.pure:
+                return -jnp.linalg.solve(hessian, point.gradient)
+            return downhill_step(hessian, point, objective.eps, wanted, schedule)
 
-        return when(wanted, compute, jnp.zeros_like(point.x))
+        return Proposal(when(wanted, compute, jnp.zeros_like(point.x)))
+
+
+def downhill_step(hessian: Array, point: Point, eps: float, wanted: Array, schedule: Schedule) -> Array:
+    """The Newton step, turned downhill where `hessian` is not positive definite."""
+    hessian, scale = equilibrate(hessian)
+    gradient = scale * point.gradient
+    root = inverse_cholesky(hessian, schedule)
+    # A pivot at rounding level says nothing, and its inverse would swamp the step.
+    definite = jnp.max(root * root) < 1 / eps
+    root = pick(definite, root, 0)
+    plain = -einsum("i,ij->j", einsum("ij,j->i", root, gradient), root)
+    radius = sweep_radius(point.x, eps) / scale
+    step = scale * when(wanted & ~definite, lambda: _modified_step(hessian, gradient, radius, eps), plain)
+    return pick(jnp.isfinite(largest(step)), step, -first_scale(point) * point.gradient)
 
 
 def _modified_step(hessian: Array, gradient: Array, radius: Array, eps: float) -> Array:

@@ -1,4 +1,4 @@
-"""The user's function, seen as a function of one flat real vector."""
+"""The user's function, seen as one to minimize over a flat real vector."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,16 +7,21 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, static
+from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, static, zeros_like
+from jaxopt_lab.core.implicit import Linear
+from jaxopt_lab.core.inputs import as_args, require_function
+from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.staging import Staged, stage
+from jaxopt_lab.core.tiles import even_split
+from jaxopt_lab.smooth.bounds import Box
 
 
 class Point(NamedTuple):
-    x: Array
-    value: Array
-    gradient: Array
+    x: PyTree
+    value: Any
+    gradient: PyTree
     aux: PyTree
 
 
@@ -26,13 +31,16 @@ class Objective:
     function: Staged
     layout: Layout = static()
     has_aux: bool = static()
+    sign: int = static(1)  # -1 to maximize
+    parts: Any = None  # of the function, staged for a solver that needs more than derivatives
+    box: Box | None = None
+    free: Array | None = None  # the variables that may move, if not all
 
     @classmethod
-    def of(cls, f: Callable[..., Any], x: PyTree, args: Any, has_aux: bool) -> Self:
+    def of(cls, f: Callable[..., Any], x: PyTree, args: Any, has_aux: bool, *, precise: bool = True) -> Self:
         """Stage `f`, and check that it returns one real number."""
-        if not callable(f):
-            raise TypeError(f"f must be a function, but got {type(f).__name__}.")
-        function = stage(f, x, args if isinstance(args, tuple) else (args,))
+        require_function("f", f)
+        function = stage(f, x, as_args(args), precise=precise)
         output = function.program.output
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError("With has_aux=True, f must return a pair (value, aux).")
@@ -49,20 +57,66 @@ class Objective:
         dtypes = (*self.layout.dtypes, (output[0] if self.has_aux else output).dtype)
         return max(map(epsilon, dtypes))
 
-    def __call__(self, x: Array) -> tuple[Array, PyTree]:
-        output = self.function(self.layout.unflatten(x))
+    def of_tree(self, x: PyTree) -> tuple[Array, PyTree]:
+        output = self.function(x)
         value, aux = output if self.has_aux else (output, None)
-        return value.reshape(()).astype(x.dtype), aux
+        return (value if self.sign > 0 else -value).reshape(()), aux
+
+    def at_tree(self, x: PyTree) -> Point:
+        """The point in the user's structure. The gradient of a complex leaf points uphill, as JAX's does not."""
+        (value, aux), gradient = jax.value_and_grad(self.of_tree, has_aux=True)(x)
+        return Point(x, value, jax.tree.map(jnp.conj, gradient), aux)
+
+    def __call__(self, x: Array) -> tuple[Array, PyTree]:
+        value, aux = self.of_tree(self.layout.unflatten(x))
+        return value.astype(x.dtype), aux
 
     def at(self, x: Array) -> Point:
         (value, aux), gradient = jax.value_and_grad(self, has_aux=True)(x)
         return Point(x, value, gradient, aux)
 
+    def shapes(self, vector: Any) -> Point:
+        """The shapes and dtypes of a flat point."""
+        aux = self.function.program.output[1] if self.has_aux else None
+        return Point(vector, jax.ShapeDtypeStruct((), vector.dtype), vector, aux)
+
     def blank(self, x: Array) -> Point:
         """A stand-in for the point at `x`, before it is evaluated."""
-        aux = self.function.program.output[1] if self.has_aux else None
-        aux = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), aux)
-        return Point(x, jnp.array(np.inf, x.dtype), jnp.zeros_like(x), aux)
+        return zeros_like(self.shapes(x))._replace(x=x, value=jnp.array(np.inf, x.dtype))
 
-    def hessian(self, x: Array) -> Array:
-        return jax.hessian(lambda x: self(x)[0])(x)
+    def hessian_product(self, x: Array) -> Linear:
+        """The product with the Hessian of all variables. The function is evaluated once, here."""
+        return jax.linearize(lambda x: self.at(x).gradient, x)[1]
+
+    def hessian(self, x: Array, schedule: Schedule) -> Array:
+        product, n = self.hessian_product(x), len(x)
+        count, length = even_split(n, max(1, schedule.batch_bytes // max(self.function.program.temporary_bytes, 1)))
+        axes = jnp.eye(count * length, n, dtype=x.dtype)
+        if count == 1:
+            return jax.vmap(product)(axes)
+        return lax.map(jax.vmap(product), axes.reshape(count, length, n)).reshape(-1, n)[:n]
+
+    def within(self, box: Box | None) -> Self:
+        return dataclasses.replace(self, box=box and box.flattened(self.layout))
+
+    def clip(self, x: Array) -> Array:
+        return self.box.clip(x) if self.box else x
+
+    def restricted(self, free: Array) -> Self:
+        return dataclasses.replace(self, free=free if self.free is None else free & self.free)
+
+    def on_face(self, point: Point) -> Self:
+        """With the variables held that the gradient at `point` presses against a bound."""
+        return self.restricted(self.box.free(point.x, point.gradient)) if self.box else self
+
+    def masked(self, vector: Array) -> Array:
+        return vector if self.free is None else pick(self.free, vector, 0)
+
+    def projected(self, point: Point) -> Point:
+        return point._replace(gradient=self.masked(point.gradient))
+
+    def decoupled(self, matrix: Array) -> Array:
+        """`matrix` with the identity's rows and columns for the variables that are held."""
+        if self.free is None:
+            return matrix
+        return pick(self.free & self.free[:, None], matrix, jnp.eye(len(matrix), dtype=matrix.dtype))

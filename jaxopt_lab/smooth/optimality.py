@@ -9,7 +9,7 @@ So a run goes on until their geometric mean is small, or until either falls to r
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import pick
+from jaxopt_lab.core.arrays import largest, pick
 
 
 def default_tol(eps: float) -> float:
@@ -18,6 +18,16 @@ def default_tol(eps: float) -> float:
 
 def floor_tol(eps: float) -> float:
     return eps ** (1 / 3)
+
+
+def is_huge(x: Array, value: Array) -> Array:
+    """Whether a run has gone so far that it is taken to go on for ever. The squares of larger numbers overflow."""
+    huge = float(jnp.finfo(x.dtype).max) ** 0.47
+    return (largest(x) > huge) | (value < -huge * huge)
+
+
+def extended(reach: Array, x: Array) -> Array:
+    return jnp.maximum(reach, jnp.minimum(jnp.abs(x), 1))
 
 
 def relative_step(x: Array, step: Array, reach: Array, eps: float) -> Array:

@@ -7,7 +7,7 @@ derivative has changed many times over, which shows how far the coordinate is fr
 The gradient says nothing on a saddle or a maximum. The *sweep* looks there for a direction that curves down.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -34,13 +34,14 @@ def audit_offset(x: Array, gradient: Array, step: Array, eps: float) -> Array:
     return -8 * _CHANGE * jnp.sign(gradient) * (jnp.abs(step) + eps * (jnp.abs(x) + eps**3))
 
 
-def read_audit(offset: Array, gradient: Array, probed: Array, eps: float) -> Reading:
+def read_audit(offset: Array, gradient: Array, probed: Array, longest: Any, eps: float) -> Reading:
+    """`longest` marks the coordinates whose offset the bounds will not let grow."""
     size = jnp.abs(gradient)
     change = jnp.maximum(jnp.abs(probed - gradient), eps**0.5 * size)
     diagonal = ratio(jnp.abs(offset), change)
-    shortfall = ratio(_CHANGE * size, change)
+    shortfall = pick(longest, 0, ratio(_CHANGE * size, change))
     energy = jnp.abs(offset) * change
-    imbalance = ratio(jnp.max(energy), energy)
+    imbalance = pick(longest, 0, ratio(jnp.max(energy), energy))
     growth = jnp.clip(jnp.maximum(4 * shortfall, jnp.sqrt(imbalance)), 1, eps**-0.5)
     return Reading(diagonal, jnp.max(shortfall) <= 1, jnp.max(imbalance) <= 1 / _BALANCE, offset * growth)
 

@@ -1,26 +1,23 @@
-"""What a line-search solver supplies, and the functional layer that it gets in return."""
+"""What every smooth solver offers: the functional layer, and what the drivers need."""
 
 import abc
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, largest, pick, ratio, select
-from jaxopt_lab.core.implicit import constant, split_varied
-from jaxopt_lab.core.inputs import as_float_tree
-from jaxopt_lab.core.schedule import Schedule, current_schedule
-from jaxopt_lab.smooth import line_search
+from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.inputs import as_args, as_float_tree, require_function
+from jaxopt_lab.core.staging import call_compiled
+from jaxopt_lab.smooth.bounds import Box
 from jaxopt_lab.smooth.objective import Objective, Point
-
-MAX_DENSE_SIZE = 10_000
 
 
 class SmoothState(NamedTuple):
-    """A solver's position, and what it has learned of the curvature."""
+    """A solver's position, and what it has learned on the way."""
 
     x: PyTree
     memory: Any
@@ -32,117 +29,82 @@ class StepInfo(NamedTuple):
     value: Array
     gradient: PyTree
     aux: PyTree
-    step_length: Array  # as a multiple of the solver's direction, and zero if no lower point was found
+    step_length: Array  # as a multiple of the solver's direction, and zero if the point did not move
     num_evals: Array
 
 
-class SmoothSolver(abc.ABC):
-    """A rule for the direction of a line search. It sees flat real vectors."""
+class Stride(NamedTuple):
+    """One whole iteration between flat points."""
+
+    point: Point
+    memory: Any
+    remainder: Array  # of the steps so far, lost to the rounding of x
+    length: Array
+    num_evals: Array
+
+
+class Solver(abc.ABC):
+    """A method for smooth problems."""
+
+    # Whether the value may rise, so that a spell without progress does not mean the end.
+    wanders = False
+    keeps_half_precision = False
+
+    @property
+    def method(self) -> "Solver":
+        """The solver that does the work, where an option chooses between two kinds."""
+        return self
+
+    @property
+    def knows_distance(self) -> bool:
+        """Whether the solver's step estimates the distance to the minimum."""
+        return False
+
+    def objective(self, f: Callable[..., Any], x: PyTree, args: Any, has_aux: bool, precise: bool = True) -> Objective:
+        objective = Objective.of(f, x, args, has_aux, precise=precise)
+        return dataclasses.replace(objective, parts=self.stage_parts(f, x, as_args(args)))
+
+    def stage_parts(self, f: Callable[..., Any], x: PyTree, args: tuple[Any, ...]) -> Any:
+        """What the solver needs of `f` beyond its derivatives."""
+        return None
 
     @abc.abstractmethod
-    def blank_memory(self, x: Array) -> Any:
-        """The memory before any step, for points like `x`."""
+    def first_memory(self, x: PyTree) -> Any:
+        """The memory before any step, for variables like `x`."""
 
     @abc.abstractmethod
-    def direction(self, memory: Any, objective: Objective, point: Point, wanted: Array, schedule: Schedule) -> Array:
-        """The step to the minimum of the solver's model. Unless `wanted`, the answer is thrown away."""
+    def stride(self, objective: Objective, point: Point, memory: Any, remainder: Array) -> Stride:
+        """One iteration for a driver, which ends on a finite point."""
 
-    def learn(self, memory: Any, step: Array, change: Array, valid: Array) -> Any:
-        """If `valid`, take in that `step` changed the gradient by `change`, with `step @ change > 0`."""
-        return memory
+    @abc.abstractmethod
+    def advance(
+        self, objective: Objective, box: Box | None, state: SmoothState, weight: float = 1
+    ) -> tuple[SmoothState, Point, StepInfo]:
+        """One iteration in the user's structure, with the point that it began from. It is differentiable.
 
-    def restart(self, memory: Any, diagonal: Array, due: Array) -> Any:
-        """If `due`, forget all but `diagonal`, an estimate of the inverse Hessian's. Zeros mean unknown."""
-        return memory
+        A `weight` below 1 gives this objective so much less say than others. Outputs that go unused cost nothing.
+        """
 
     def init(self, f: Callable[..., Any], x0: PyTree, args: Any = ()) -> SmoothState:
         """The state before the first `step`."""
-        x0 = jax.tree.map(jnp.asarray, as_float_tree("x0", x0))
-        return SmoothState(x0, self.blank_memory(Layout.of(x0).flatten(x0)))
+        x0 = jax.tree.map(jnp.asarray, as_float_tree("x0", x0, self.method.keeps_half_precision))
+        return SmoothState(x0, self.method.first_memory(x0))
 
     def step(
-        self, f: Callable[..., Any], state: SmoothState, args: Any = (), *, has_aux: bool = False
+        self, f: Callable[..., Any], state: SmoothState, args: Any = (), *, has_aux: bool = False, bounds: Any = None
     ) -> tuple[SmoothState, StepInfo]:
         """One whole iteration on `f(x, *args)`, line search included. Pure, and differentiable.
 
-        Nothing about `f` is carried over but curvature, so `args` may change from one call to the next.
+        No value or gradient is carried over, so `args` may change from one call to the next.
         """
+        require_function("f", f)
         if not isinstance(state, SmoothState):
             raise TypeError(f"state must come from init or step, but got {type(state).__name__}.")
-        return _step(self, Objective.of(f, state.x, args, has_aux), state, current_schedule())
+        return call_compiled(_step, (state, Box.of(bounds, state.x)), self.method, f, as_args(args), has_aux)
 
 
-def require_dense_size(solver: SmoothSolver, size: int) -> None:
-    if size > MAX_DENSE_SIZE:
-        raise ValueError(
-            f"solver {type(solver).__name__} stores a dense matrix and takes at most {MAX_DENSE_SIZE} variables, "
-            f"but x0 has {size}. Use LBFGS."
-        )
-
-
-def first_scale(point: Point) -> Array:
-    """A multiple of the gradient to try while nothing is known of the curvature."""
-    return ratio(jnp.maximum(1, largest(point.x) / 64), largest(point.gradient))
-
-
-def learn_from(solver: SmoothSolver, memory: Any, old: Point, new: Point, accepted: Array, eps: float) -> Any:
-    step, change = new.x - old.x, new.gradient - old.gradient
-    curvature = jnp.sum(step * change)
-    valid = (
-        accepted & (curvature > eps * jnp.abs(jnp.sum(step * old.gradient))) & jnp.isfinite(1 / curvature + curvature)
-    )
-    return solver.learn(memory, pick(valid, step, 0), pick(valid, change, 0), valid)
-
-
-def resolution(x: Array, direction: Array, eps: float) -> Array:
-    """The change of step length below which no coordinate moves."""
-    return jnp.min(ratio(eps / 2 * jnp.abs(x), jnp.abs(direction), jnp.inf))
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _step(solver: SmoothSolver, objective: Objective, state: SmoothState, schedule: Schedule) -> Any:
-    layout, eps = objective.layout, objective.eps
-    old = objective.at(layout.flatten(state.x))
-    direction = solver.direction(state.memory, objective, old, jnp.array(True), schedule)
-    usable = jnp.isfinite(old.value + largest(direction)) & (largest(direction) > 0)
-    direction = pick(usable, direction, 0)
-    length, trial, count = _search(*constant((objective, old, direction)), usable)
-    moved = length > 0
-    new = _known(objective, old.x + length * direction, trial)
-    memory = learn_from(solver, state.memory, old, new, moved, eps)
-    memory = solver.restart(memory, jnp.zeros_like(old.x), usable & ~moved)
-    info = StepInfo(new.value, layout.unflatten(new.gradient), new.aux, length, count + 1)
-    return SmoothState(layout.unflatten(new.x), memory), info
-
-
-def _search(objective: Objective, start: Point, direction: Array, usable: Array) -> tuple[Array, Point, Array]:
-    finest = resolution(start.x, direction, objective.eps)
-
-    def try_next(loop: Any) -> Any:
-        search, _, _, count, _ = loop
-        trial = objective.at(start.x + search.length * direction)
-        slope = jnp.sum(trial.gradient * direction)
-        following, accepted, failed = line_search.advance(search, trial.value, slope, finest, objective.eps)
-        return (
-            following,
-            pick(accepted, search.length, 0),
-            select(accepted, trial, start),
-            count + 1,
-            ~accepted & ~failed,
-        )
-
-    search = line_search.begin(start.value, jnp.sum(start.gradient * direction))
-    loop = (search, jnp.zeros_like(start.value), start, jnp.int32(0), usable)
-    return lax.while_loop(lambda loop: loop[-1], try_next, loop)[1:4]
-
-
-@jax.custom_jvp
-def _known(objective: Objective, x: Array, point: Point) -> Point:
-    """`objective.at(x)`, already evaluated as `point`. Only derivatives evaluate it again."""
-    return point._replace(x=x)
-
-
-@functools.partial(_known.defjvp, symbolic_zeros=True)
-def _known_derivative(primals: Any, tangents: Any) -> Any:
-    varied, changes, rebuild = split_varied(primals[:2], tangents[:2])
-    return jax.jvp(lambda varied: Objective.at(*rebuild(varied)), (varied,), (changes,))
+def _step(inputs: tuple[SmoothState, Box | None], solver: Solver, f: Any, args: Any, has_aux: bool) -> Any:
+    state, box = inputs
+    objective = solver.objective(f, state.x, args, has_aux, precise=not solver.wanders)
+    new, _, info = solver.advance(objective, box, state._replace(x=box.enter(state.x)) if box else state)
+    return new, info

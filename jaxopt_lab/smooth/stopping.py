@@ -17,7 +17,7 @@ from jax import Array
 from jaxopt_lab.core.arrays import norm, pick, ratio, select
 from jaxopt_lab.core.loop import Controls
 from jaxopt_lab.smooth import line_search, optimality, probes
-from jaxopt_lab.smooth.objective import Point
+from jaxopt_lab.smooth.objective import Objective, Point
 
 SEARCH, AUDIT, SWEEP, END = np.arange(4, dtype=np.int32)
 # Steps that lower neither the value nor its predicted decrease, before a run counts as stuck.
@@ -53,8 +53,10 @@ class Scene(NamedTuple):
 
     point: Point  # the best so far
     trial: Point
+    face: Objective  # of `point`. Both gradients are zero in the variables that it holds
     finite: Array
     step: Array  # the solver's, from `point`
+    whole: Array  # the step was not cut short
     reach: Array
     arrived: Array  # a search has ended, or the run has just begun
     length: Array  # of the step that arrived, or zero if it moved nothing
@@ -90,11 +92,13 @@ class Judge:
             passed = claims & ~_may_be_saddle(scene)
         else:
             # The step just taken is measured, where the next is only predicted. It must be small too.
-            claims, passed = claims & (course.error * scene.length <= jnp.sqrt(tol)), course.passed
+            claims, passed = claims & scene.whole & (course.error * scene.length <= jnp.sqrt(tol)), course.passed
         audit = (claims | stuck) & (tol != 0)
+        # A step that the line search has refused says nothing of how far to probe.
+        probe = probes.audit_offset(point.x, point.gradient, pick(scene.length > 0, step, 0), self.eps)
         following = course._replace(
             mode=pick(passed & audit, END, pick(audit, AUDIT, SEARCH)),
-            direction=pick(audit, probes.audit_offset(point.x, point.gradient, step, self.eps), step),
+            direction=pick(audit, _inside(scene, probe), step),
             in_x=in_x,
             error=error,
             decrease=pick(usable, decrease, 0),
@@ -110,7 +114,8 @@ class Judge:
 
     def auditing(self, course: Course, scene: Scene) -> tuple[Course, Array]:
         point, eps = scene.point, self.eps
-        reading = probes.read_audit(course.direction, point.gradient, scene.trial.gradient, eps)
+        longest = scene.face.box.fills(point.x, course.direction) if scene.face.box else np.False_
+        reading = probes.read_audit(course.direction, point.gradient, scene.trial.gradient, longest, eps)
         diagonal = pick(scene.finite, reading.diagonal, 0)
         found = self._found_lower(scene)
         measured = reading.measured & scene.finite
@@ -143,7 +148,7 @@ class Judge:
         mode = pick(course.probes >= _MAX_PROBES, END, pick(found, SEARCH, mode))
         following = course._replace(
             mode=mode,
-            direction=pick(mode == AUDIT, reading.offset, pick(mode == SEARCH, step, 0)),
+            direction=pick(mode == AUDIT, _inside(scene, reading.offset), pick(mode == SEARCH, step, 0)),
             in_x=in_x,
             error=pick(mode == AUDIT, course.error, error),
             rounds=pick(mode == AUDIT, course.rounds + 1, 0),
@@ -162,7 +167,7 @@ class Judge:
         passed = ~found & (course.rounds >= _SWEEP_ROUNDS)
         following = course._replace(
             mode=pick(found, SEARCH, pick(passed, END, SWEEP)),
-            direction=pick(found, course.direction, offset),
+            direction=pick(found, course.direction, _inside(scene, scene.face.masked(offset))),
             in_x=jnp.ones_like(course.in_x),
             error=course.error if self.by_gradient else pick(found, 1, course.error),
             rounds=pick(found, 0, course.rounds + 1),
@@ -191,6 +196,14 @@ class Judge:
         return scene.noise + line_search.rounding(scene.point.value, self.eps)
 
 
+def _inside(scene: Scene, offset: Array) -> Array:
+    return scene.face.box.fit(scene.point.x, offset) if scene.face.box else offset
+
+
 def _may_be_saddle(scene: Scene) -> Array:
+    return may_be_saddle(scene.face, scene.point, scene.num_steps)
+
+
+def may_be_saddle(face: Objective, point: Point, num_steps: Array) -> Array:
     """A descent ends on a saddle only if it began there, or if symmetry held some coordinate still."""
-    return (scene.num_steps == 0) | (jnp.min(jnp.abs(scene.point.gradient)) == 0)
+    return (num_steps == 0) | (jnp.min(jnp.abs(point.gradient) + (0 if face.free is None else ~face.free)) == 0)

@@ -1,0 +1,1 @@
+"""What the curvature at a point says: its kind, and the uncertainty of an estimate."""

@@ -1,0 +1,151 @@
+"""`jl.classify`: the first- and second-order conditions at a point, from Hessian-vector products alone."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_lab.core.arrays import PyTree, largest, norm, pick
+from jaxopt_lab.core.implicit import Linear, constant
+from jaxopt_lab.core.inputs import as_float_tree, is_traced
+from jaxopt_lab.core.loop import Controls
+from jaxopt_lab.core.result import Status
+from jaxopt_lab.linear.recurrence import conjugate_gradient
+from jaxopt_lab.smooth import optimality
+from jaxopt_lab.smooth.objective import Objective
+
+_PROBES = 4
+_BALANCING_ROUNDS = 8
+
+
+class Point(enum.IntEnum):
+    """The kinds of point."""
+
+    # Users store these numbers, so they never change.
+    MINIMUM = 0
+    MAXIMUM = 1
+    SADDLE = 2
+    DEGENERATE = 3
+    NOT_STATIONARY = 4
+
+
+class Classification(NamedTuple):
+    """Attributes:
+    kind: A `Point`. Under `jit` or `vmap` it is an integer array.
+    value: The function at x.
+    error: The estimated relative distance to a stationary point, or under `gtol` the gradient's norm.
+    """
+
+    kind: Any
+    value: Array
+    error: Array
+
+
+def classify(
+    f: Callable[..., Any], x: PyTree, *, args: Any = (), tol: Any = None, gtol: Any = None, max_steps: Any = None
+) -> Classification:
+    """Tell what kind of point `x` is for `f(x, *args)`. Time and memory per product are linear in the variables.
+
+    A stationary point is a `MINIMUM` if the Hessian is positive definite, a `MAXIMUM` if it is negative definite,
+    and a `SADDLE` if it curves both ways. Otherwise it is `DEGENERATE`: the Hessian cannot tell. Curvature counts
+    only beyond its rounding, and beyond its change over the distance that may remain to the stationary point.
+
+    Args:
+        f: A twice differentiable JAX function that returns one real number.
+        x: Any pytree.
+        args: Further arguments of `f`.
+        tol: The relative distance within which `x` is stationary. By default 1e-3 in float32 and 1e-5 in float64.
+        gtol: Use `|gradient|_2 <= gtol` instead.
+        max_steps: The most CG steps in each of five solves, by default 10,000. Running out leaves `DEGENERATE`.
+
+    Example:
+        >>> import jaxopt_lab as jl
+        >>> jl.classify(lambda x: x[0] ** 2 - x[1] ** 2, [0, 0]).kind, jl.classify(lambda x: x**3, 0.0).kind
+        (<Point.SADDLE: 2>, <Point.DEGENERATE: 3>)
+    """
+    if gtol is not None and tol is not None:
+        raise ValueError("Pass either tol or gtol, not both.")
+    objective = Objective.of(f, x := as_float_tree("x", x), args, False)
+    default = max(1e-5, 3 * objective.eps**0.5)
+    controls = Controls.of(
+        tol if gtol is None else gtol,
+        max_steps,
+        False,
+        False,
+        dtype=objective.layout.dtype,
+        default_tol=default,
+        floor_tol=default,
+        default_steps=10_000,
+        tol_name="tol" if gtol is None else "gtol",
+    )
+    found = _classify(objective, x, controls, gtol is not None)
+    return found if is_traced(found.kind) else found._replace(kind=Point(int(found.kind)))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _classify(objective: Objective, x: PyTree, controls: Controls, by_gradient: bool) -> Classification:
+    objective, x = constant((objective, objective.layout.flatten(x)))
+    eps, point, product = objective.eps, objective.at(x), objective.hessian_product(x)
+    scale = _balance(product, x)
+
+    def balanced(product: Linear) -> Linear:
+        return lambda vector: scale * product(scale * vector)
+
+    def solve(sign: Any, shift: Any, rhs: Array) -> tuple[Array, Array]:
+        # A residual this small leaves no room for an eigenvector that CG has not seen.
+        tol = jnp.asarray(max(eps**0.5, 1e-6) / len(x) ** 0.5, x.dtype)
+        tight = dataclasses.replace(controls, tol=tol, floor_tol=tol)
+        result = conjugate_gradient(lambda v: sign * balanced(product)(v) + shift * v, rhs, None, None, tight)
+        return result.x, result.status
+
+    probe = _probes(x, 0)[0]
+    # The part of the gradient that the rounding of x cannot explain.
+    blur = 16 * eps * _row_sizes(lambda v: product(x * v), x, 1)
+    gradient = jnp.sign(point.gradient) * jnp.maximum(jnp.abs(point.gradient) - blur, 0)
+    sign = pick(jnp.sum(probe * balanced(product)(probe)) < 0, -1, jnp.ones((), x.dtype))
+    step, status = solve(sign, 8 * eps, scale * point.gradient)
+    # Where CG cannot solve, each variable's own distance stands in for Newton's step.
+    step = scale * pick((status != Status.INDEFINITE) & jnp.any(gradient != 0), step, scale * gradient)
+    in_x = optimality.relative_step(x, step, jnp.ones_like(x), eps)
+    in_f = optimality.relative_decrease(jnp.sum(jnp.abs(step * point.gradient)), point.value)
+    error = norm(point.gradient) if by_gradient else optimality.combined(in_x, jnp.minimum(in_f, 0.03), eps)
+
+    nearby = objective.hessian_product(x - 2 * sign * step + 2 * eps * x * probe)
+    drift = largest(_row_sizes(balanced(lambda v: nearby(v) - product(v)), x, 2))
+    margin = 32 * eps + drift
+    # CG converges on a positive definite matrix, and breaks down on any other.
+    tests = jnp.array([[1, -1], [-1, -1], [1, 1], [-1, 1]], x.dtype)
+    up, down, not_down, not_up = lax.map(lambda test: solve(test[0], test[1] * margin, probe)[1], tests)
+    cases = {
+        Point.NOT_STATIONARY: ~(error <= controls.tol) | ~jnp.isfinite(point.value),
+        Point.MINIMUM: up == Status.CONVERGED,
+        Point.MAXIMUM: down == Status.CONVERGED,
+        Point.SADDLE: (not_down == Status.INDEFINITE) & (not_up == Status.INDEFINITE),
+    }
+    kind = jnp.select(list(cases.values()), list(map(np.int32, cases)), np.int32(Point.DEGENERATE))
+    return Classification(kind, point.value, error)
+
+
+def _probes(x: Array, seed: Any) -> Array:
+    return jax.random.normal(jax.random.fold_in(jax.random.key(0), seed), (_PROBES, len(x)), x.dtype)
+
+
+def _row_sizes(product: Linear, x: Array, seed: Any) -> Array:
+    """About the norm of each row of the matrix."""
+    return largest(lax.map(product, _probes(x, seed)))
+
+
+def _balance(product: Linear, x: Array) -> Array:
+    """The diagonal of S such that the rows of `S H S` have about unit size. That takes out the units."""
+
+    def improve(number: Array, scale: Array) -> Array:
+        sizes = _row_sizes(lambda v: scale * product(scale * v), x, 3 + number)
+        return scale * lax.rsqrt(pick(sizes > 0, sizes, 1))
+
+    return lax.fori_loop(0, _BALANCING_ROUNDS, improve, jnp.ones_like(x))

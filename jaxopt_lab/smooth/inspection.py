@@ -1,0 +1,71 @@
+"""Measuring how far a point is from a minimum, by a quasi-Newton run that starts there."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_lab.core.arrays import largest, pick
+from jaxopt_lab.core.loop import Controls
+from jaxopt_lab.core.result import Status
+from jaxopt_lab.smooth import line_search, optimality
+from jaxopt_lab.smooth.bfgs import BFGS
+from jaxopt_lab.smooth.descent import descend
+from jaxopt_lab.smooth.lbfgs import LBFGS
+from jaxopt_lab.smooth.objective import Objective, Point
+from jaxopt_lab.smooth.searching import LineSearchSolver, slope_along
+from jaxopt_lab.smooth.solver import SmoothState
+
+# Up to this many variables, a dense matrix is cheap and makes up for bad conditioning.
+SMALL = 100
+# Within this many roundings of the minimum, a method at rest has done what its dtype allows.
+_FLOOR = 512
+
+
+class Finding(NamedTuple):
+    error: Array
+    sound: Array  # the run ended at a minimum nearby
+    at_floor: Array
+    num_evals: Array
+
+
+def default_solver(size: int) -> LineSearchSolver:
+    return BFGS() if size <= SMALL else LBFGS()
+
+
+def inspect_point(
+    objective: Objective, point: Point, reach: Array, resting: Array, effort: Array, given: Controls, by_gradient: bool
+) -> Finding:
+    """With `by_gradient`, the gradient is known to be small, and the question is only whether this is a saddle.
+
+    The run may take about `effort` steps. It is cut off as soon as it has gone too far for the point to pass.
+    """
+    eps, dtype = objective.eps, point.x.dtype
+    leash = jnp.maximum(given.tol, optimality.floor_tol(eps))
+
+    def falls(x: Array, value: Array) -> tuple[Array, Array]:
+        """What the gradient at `point` promises on the way to `x`, and what the values show beyond rounding."""
+        seen = point.value - value - 16 * line_search.rounding(point.value, eps)
+        return jnp.abs(slope_along(objective, point, x - point.x)), seen
+
+    def strays(other: Point) -> Array:
+        promised, seen = falls(other.x, other.value)
+        if by_gradient:
+            # A convex function never falls by more than its gradient promises.
+            return seen > 2 * promised
+        far = largest(other.x - point.x) > leash * largest(jnp.abs(point.x) + reach)
+        return far & (seen > leash**2 * jnp.abs(point.value))
+
+    tol, floor_tol = jnp.array([optimality.default_tol(eps), optimality.floor_tol(eps)], dtype)
+    controls = Controls(*(given.tol, given.tol) if by_gradient else (tol, floor_tol), 200 + effort, given.schedule)
+    solver = default_solver(len(point.x))
+    start = SmoothState(point.x, solver.blank_memory(point.x))
+    run = descend(solver, objective, start, controls, by_gradient, reach, strays)
+
+    sound, step = run.status == Status.CONVERGED, run.x - point.x
+    in_f = optimality.relative_decrease(jnp.maximum(*falls(run.x, run.value)), point.value)
+    error = optimality.combined(optimality.relative_step(point.x, step, reach, eps), in_f, eps)
+    coarse = jnp.minimum(optimality.relative_step(point.x, step, reach, 1), 16 * in_f)
+    at_floor = sound & resting & (coarse <= _FLOOR * eps) & (not by_gradient)
+    error = pick(at_floor, jnp.minimum(error, coarse), pick(sound, error, jnp.maximum(error, 2 * leash)))
+    return Finding(error, sound, at_floor, run.num_evals)

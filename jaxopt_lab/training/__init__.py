@@ -1,0 +1,1 @@
+"""Descent on a data set, a batch at a time."""

@@ -1,0 +1,121 @@
+"""Training on data that the host hands over a chunk at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.dataset import add_trees, as_dataset, num_rows
+from jaxopt_lab.core.inputs import is_traced
+from jaxopt_lab.core.staging import Fixed, Staged, call_compiled, call_staged, stage
+from jaxopt_lab.training import epochs as device
+from jaxopt_lab.training.epochs import Run
+from jaxopt_lab.training.result import TrainResult, TrainState
+from jaxopt_lab.training.task import Task, Totals
+
+_add = jax.jit(add_trees)
+_conclude = jax.jit(device.conclude)
+_returned_state = jax.jit(device.returned_state)
+
+
+def is_stream(data: Any) -> bool:
+    opaque = jax.tree_util.all_leaves([data]) and not hasattr(data, "__array__") and not hasattr(data, "todense")
+    return opaque and not isinstance(data, str | bytes | range) and (callable(data) or isinstance(data, Iterable))
+
+
+def train_on_stream(
+    task: Task, run: Run, data: Any, validation: Any, epochs: int, history: Any, progress: bool
+) -> TrainResult:
+    """The host runs the loop. Either `data` or `validation` may be in memory all the same."""
+    single_pass = isinstance(data, Iterator)
+    if epochs > 1 and (single_pass or isinstance(validation, Iterator)):
+        raise ValueError("An iterator lasts for one epoch. For more, pass a function that returns a new one.")
+    streamer, bar, entries = _Streamer(task), device.epoch_bar() if progress else None, []
+    for number in range(1, epochs + 1):
+        if not _concrete(run.going):
+            break
+        before = run.state
+        run, seen, whole = streamer.sweep(run, data, single_pass)
+        validated = None if validation is None else streamer.measure(run.state, "validation", validation)
+        run, entry = call_compiled(_close, (run, before, seen, validated, np.bool_(whole)), task, history)
+        entries.append(jax.device_get(entry))
+        if bar:
+            bar.draw(number, epochs, entry.value, number < epochs and run.going)
+
+    # What an iterator has handed over is gone, but for its last chunk.
+    rest = streamer.last if single_pass and streamer.last is not None else data
+    final = streamer.measure(_returned_state(run), "data", rest)
+    entries += [device.unfilled(entry) for entry in entries[:1]] * (epochs - len(entries))
+    return _conclude(run, final, jax.tree.map(lambda *rows: np.stack(rows), *entries) if history and entries else None)
+
+
+class _Streamer:
+    def __init__(self, task: Task) -> None:
+        self.last: PyTree = None
+        self._task = task
+        self._staged: dict[Any, Staged] = {}
+
+    def sweep(self, run: Run, data: Any, single_pass: bool) -> tuple[Run, Totals, bool]:
+        """One epoch, or as much as `max_steps` allows, and whether it was all."""
+        position, left = int(_concrete(run.state.position)), int(run.steps_left)
+        # A resumed run passes over the chunks that it has had, unless the iterator has moved on by itself.
+        first, full_size, totals = position * single_pass, self._task.batch_size, None
+        for chunk in _chunks("data", data):
+            full_size = full_size or num_rows(chunk)
+            end = first + device.num_batches(num_rows(chunk), self._task.batch_size)
+            if end > position:
+                # Waiting here lets the host read one chunk ahead of the device, and no more.
+                jax.block_until_ready(run.num_steps)
+                run, seen = self._call(_sweep, (run, np.int32(first)), chunk, Fixed(full_size))
+                totals, self.last = seen if totals is None else _add(totals, seen), chunk
+                left, position = left - (end - position), end
+                if left < 0 or (left == 0 and single_pass):
+                    return run, totals, False
+            first = end
+        if totals is None:
+            raise ValueError("data yields no rows that the state has not had. A function must return a new iterator.")
+        return run, totals, True
+
+    def measure(self, state: TrainState, name: str, data: Any) -> Totals:
+        totals = None
+        for chunk in _chunks(name, data):
+            seen = self._call(_measure, state, chunk)
+            totals = seen if totals is None else _add(jax.block_until_ready(totals), seen)
+        if totals is None:
+            raise ValueError(f"{name} yields no rows. A function must return a new iterator on each call.")
+        return totals
+
+    def _call(self, function: Callable[..., Any], inputs: PyTree, chunk: PyTree, *args: Any) -> Any:
+        """`call_compiled`, without looking for changes in the loss's surroundings at every chunk."""
+        key = (function, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(chunk)), *args)
+        if key not in self._staged:
+            self._staged[key] = stage(function, (inputs, chunk), (self._task, *args), precise=False)
+        return call_staged(self._staged[key], (inputs, chunk))
+
+
+def _chunks(name: str, data: Any) -> Iterator[PyTree]:
+    if not is_stream(data):
+        return iter([data])
+    return (as_dataset(f"Each chunk of {name}", chunk) for chunk in (data() if callable(data) else data))
+
+
+def _concrete(value: Any) -> Any:
+    if is_traced(value):
+        raise TypeError("A stream of data is driven from the host, so train cannot take one under jit or vmap.")
+    return value
+
+
+def _sweep(inputs: Any, task: Task, full_size: Fixed) -> Any:
+    (run, first), chunk = inputs
+    return device.sweep(task, run, chunk, first, full_size.value)
+
+
+def _measure(inputs: Any, task: Task) -> Totals:
+    return task.measure(*inputs)
+
+
+def _close(inputs: Any, task: Task, history: Any) -> Any:
+    run, before, seen, validated, whole = inputs
+    return device.close_epoch(task, run, before, seen, validated, whole, history)
