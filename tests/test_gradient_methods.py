@@ -77,6 +77,8 @@ def test_first_steps_follow_the_equations(solver, direction, x64):
 @each_rule
 def test_complex_parameters_descend(solver, direction, x64):  # C36
     expected = iterates(direction, lambda z: 2 * (z - (1 + 2j)), 0j, 3)
+    if isinstance(solver, jl.AdaDelta):
+        expected = iterates(direction, lambda x: 2 * (x - [1, 2]), [0.0, 0], 3) @ [1, 1j]
     assert_close(run_steps(solver, lambda z: jnp.abs(z - (1 + 2j)) ** 2, 0j, 3)[0].x, expected[-1], rtol=1e-7)
 
 
@@ -152,7 +154,8 @@ def test_a_jump_onto_a_plateau_is_not_a_success():
 
 
 def test_hovering_is_not_convergence():
-    assert jl.minimize(parabola, 1.0, jl.RMSprop(0.05, eps=1e-12)).status == jl.Status.MAX_STEPS
+    result = jl.minimize(rosenbrock, [-1.2, 1], jl.RMSprop(0.01))
+    assert result.status == jl.Status.MAX_STEPS and 1e-5 < result.value < 0.1
 
 
 @pytest.mark.parametrize("options", [{}, {"gtol": 1e-4}], ids=["tol", "gtol"])
@@ -194,7 +197,7 @@ def test_success_in_a_narrow_valley_is_near_its_lowest_point(solver, seed, power
     with jax.enable_x64(True):
         result = jl.minimize(quadratic, np.zeros(4), solver, args=(matrix, centre))
     assert result.success or power > 1
-    assert not result.success or np.abs(result.x - centre).max() < 1e-3
+    assert not result.success or np.abs(np.asarray(result.x) - centre).max() < 1e-3
 
 
 def test_optax_optimizers_that_search_or_mask(x64):

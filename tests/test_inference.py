@@ -41,12 +41,14 @@ MODELS = {
 def test_regressions_agree_with_statsmodels(log_prob, peer, name, x64):
     X, y = dataset(name)
     model = peer(y, X)
-    fit = model.fit(disp=False, tol=1e-12)
+    options = {"disp": False, "tol": 1e-12, "maxiter": 200}
+    fit = model.fit(**options)
+    assert fit.mle_retvals["converged"]
     scores = model.score_obs(fit.params)
     forms = {
         "observed": fit.cov_params(),
         "outer-product": np.linalg.inv(scores.T @ scores),
-        "sandwich": model.fit(disp=False, tol=1e-12, cov_type="HC0").cov_params(),
+        "sandwich": model.fit(**options, cov_type="HC0").cov_params(),
     }
     for form, expected in forms.items():
         result = jl.maximum_likelihood(log_prob, np.zeros(X.shape[1]), (X, y), covariance=form).check()

@@ -51,7 +51,7 @@ def test_the_extremes_of_the_rayleigh_quotient(solver, dtype):
     lowest, highest = (solve(rayleigh, np.ones(5), solver, args=(A,)).check() for solve in (jl.minimize, jl.maximize))
     assert_close([lowest.value, highest.value], [1, 10], rtol=100 * np.finfo(dtype).eps)
     for result in (lowest, highest):
-        assert_close(A @ result.x, result.value * result.x, atol=1e-3 * np.linalg.norm(result.x))
+        assert_close(A @ result.x, result.value * result.x, atol=1e-3 * np.linalg.norm(A @ result.x))
         assert jl.classify(rayleigh, result.x, args=(A,)).kind is jl.Point.DEGENERATE
 
 

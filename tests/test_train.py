@@ -201,7 +201,7 @@ def test_half_precision_parameters_stay_so():
 def test_derivatives_through_the_steps(x64):
     @jax.jit
     def outer(t):
-        data = (X, Y * t)
+        data = (X, np.float64(Y) * t)
         result = jl.train(squares, jnp.full(3, t), data, jl.Adam(0.1 * t), batch_size=16, epochs=3, key=KEY)
         return result.value + result.x.sum()
 

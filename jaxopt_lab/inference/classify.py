@@ -109,14 +109,18 @@ def _classify(objective: Objective, x: PyTree, controls: Controls, by_gradient: 
     blur = 16 * eps * _row_sizes(lambda v: product(x * v), x, 1)
     gradient = jnp.sign(point.gradient) * jnp.maximum(jnp.abs(point.gradient) - blur, 0)
     sign = pick(jnp.sum(probe * balanced(product)(probe)) < 0, -1, jnp.ones((), x.dtype))
-    step, status = solve(sign, 8 * eps, scale * point.gradient)
+    newton, status = solve(sign, eps**0.6, scale * point.gradient)
     # Where CG cannot solve, each variable's own distance stands in for Newton's step.
-    step = scale * pick((status != Status.INDEFINITE) & jnp.any(gradient != 0), step, scale * gradient)
+    newton = scale * pick(status == Status.INDEFINITE, scale * gradient, newton)
+    step = pick(jnp.any(gradient != 0), newton, 0)
     in_x = optimality.relative_step(x, step, jnp.ones_like(x), eps)
     in_f = optimality.relative_decrease(jnp.sum(jnp.abs(step * point.gradient)), point.value)
-    error = norm(point.gradient) if by_gradient else optimality.combined(in_x, jnp.minimum(in_f, 0.03), eps)
+    # A slope with no curvature at all never ends, however slight it is.
+    endless = jnp.any((gradient != 0) & (_row_sizes(product, x, 1) == 0))
+    error = pick(endless, 1, optimality.combined(in_x, jnp.minimum(in_f, 0.03), eps))
+    error = norm(point.gradient) if by_gradient else error
 
-    nearby = objective.hessian_product(x - 2 * sign * step + 2 * eps * x * probe)
+    nearby = objective.hessian_product(x - 2 * sign * newton + 2 * eps * x * probe)
     drift = largest(_row_sizes(balanced(lambda v: nearby(v) - product(v)), x, 2))
     margin = 32 * eps + drift
     # CG converges on a positive definite matrix, and breaks down on any other.

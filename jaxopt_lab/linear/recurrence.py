@@ -20,6 +20,7 @@ from jaxopt_lab.core.reversible import repeat_at_most
 
 # Restarts that fail to lower the true residual, before rounding is taken to be the limit.
 _MAX_MISSES = 3
+_LEAST_STEPS = 6
 
 
 class CGState(NamedTuple):
@@ -159,13 +160,18 @@ class Truncated(NamedTuple):
 def truncated_cg(product: Linear, b: Array, radius: Array, tol: Array, limit: int, trips: int) -> Truncated:
     """Lower `x'Ax / 2 - b'x` from zero within `|x| <= radius`, which may be infinite. A need not be definite.
 
-    It stops at `tol`, at the boundary, or on curvature that is not positive, which it follows to a finite
-    boundary. Derivatives are those of the steps taken.
+    It stops at `tol`, at the boundary, or on curvature that is not positive. It follows that to the boundary or,
+    with none, as far as if the curvature had the other sign. Derivatives are those of the steps taken.
     """
     scale = _power_of_two(largest(lax.stop_gradient(b)))
     b = b / scale
     squared = _dot(b, b)
-    step = functools.partial(_step, product, None, np.False_, limit, tol**2 * squared, radius / scale)
+
+    def step(loop: _Loop) -> _Loop:
+        # A few stiff directions can make up the whole of b, so an early fall of the residual proves little.
+        target = pick(loop[1] < _LEAST_STEPS, epsilon(b.dtype) ** 1.5, tol**2) * squared
+        return _step(product, None, np.False_, limit, target, radius / scale, loop)
+
     loop = (_Iterate(jnp.zeros_like(b), b, b, squared, squared), jnp.int32(0), squared > 0)
     iterate, count, _ = repeat_at_most(limit, step, _is_active, loop, trips)
     solved = (iterate.weighted >= 0) & (iterate.squared <= tol**2 * squared)
@@ -194,7 +200,8 @@ def _step(
     length = pick(moves, pick(checking, 1, ratio(weighted, curvature)), 0)
     if radius is not None:
         edge = _to_boundary(x, direction, radius)
-        leaves = active & (radius < jnp.inf) & (ends | (length >= edge))
+        leaves = active & (ends | ((radius < jnp.inf) & (length >= edge)))
+        edge = pick(radius < jnp.inf, edge, ratio(weighted, -curvature))
         ends, moves, length = ends | leaves, moves & ~leaves, pick(leaves, edge, length)
     x, residual = x + length * direction, residual - length * image
     squared = _dot(residual, residual)

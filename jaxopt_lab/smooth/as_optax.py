@@ -33,8 +33,8 @@ def as_optax(solver: Any, *, frozen: Any = None) -> optax.GradientTransformation
         >>> f, x, optimizer = lambda x: jnp.sum((x - 3) ** 2), jnp.zeros(2), jl.as_optax(jl.Newton())
         >>> value, grad = jax.value_and_grad(f)(x)
         >>> updates, state = optimizer.update(grad, optimizer.init(x), x, value=value, grad=grad, value_fn=f)
-        >>> print(optax.apply_updates(x, updates).round(3))
-        [3. 3.]
+        >>> print(jnp.allclose(optax.apply_updates(x, updates), 3))
+        True
     """
     method = as_solver(solver)
 

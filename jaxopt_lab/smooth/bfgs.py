@@ -38,8 +38,11 @@ class BFGS(LineSearchSolver):
     def direction(
         self, memory: Array, objective: Objective, point: Point, wanted: Array, schedule: Schedule
     ) -> Proposal:
-        learned = einsum("ij,j->i", memory, point.gradient)
+        learned = self.inverse_hessian(memory, point.gradient)
         return Proposal(-pick(memory[0, 0] == 0, first_scale(point) * point.gradient, learned))
+
+    def inverse_hessian(self, memory: Array, vector: Array) -> Array:
+        return einsum("ij,j->i", memory, vector)
 
     def learn(self, memory: Array, move: Move) -> Array:
         step, change, _ = move.curving_up()

@@ -5,6 +5,7 @@ So the program holds one copy of the function, and problems in a batch never wai
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,9 +18,10 @@ from jaxopt_lab.core.loop import Controls, Report, drive, first_failure
 from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.smooth import line_search, optimality
 from jaxopt_lab.smooth.objective import Objective, Point
-from jaxopt_lab.smooth.searching import LineSearchSolver, measure_move, propose, try_length
+from jaxopt_lab.smooth.searching import SMALL, LineSearchSolver, measure_move, propose, try_length
 from jaxopt_lab.smooth.solver import SmoothState
-from jaxopt_lab.smooth.stopping import END, SEARCH, Course, Judge, Scene, first_course
+from jaxopt_lab.smooth.stopping import AUDIT, END, SEARCH, SWEEP, Course, Judge, Scene, first_course
+from jaxopt_lab.smooth.sweep import is_telling
 
 
 class _Carry(NamedTuple):
@@ -47,7 +49,7 @@ def descend(
     A run that checks another's point inherits its `reach`, and is stalled at the first point that `strays`.
     """
     eps, x0 = objective.eps, start.x
-    judge = Judge(controls, eps, by_gradient)
+    judge = Judge(controls, eps, by_gradient, solver.needs_units and len(x0) <= SMALL)
 
     def trip(carry: _Carry, num_steps: Array) -> tuple[_Carry, Report]:
         starting, old, memory, note, search, course, reach, noise = carry
@@ -67,7 +69,8 @@ def descend(
         # As a branch, this is computed once. Otherwise the compiler copies it into everything that uses it.
         following, accepted, ended, runs_away = lax.cond(searching, advance, lambda: (search, *[np.False_] * 3))
         point = select(accepted | starting, trial, old)
-        memory = solver.learn(memory, measure_move(objective, old, trial, accepted, search.length, note))
+        probed = (course.mode == SWEEP) & (course.rounds > 0) & is_telling(course.sweep, old, trial)
+        memory = solver.learn(memory, measure_move(objective, old, trial, accepted, search.length, note, probed))
         noise = pick(
             searching & finite & ~outcome.bent, line_search.observe_noise(noise, search, trial.value, slope), noise
         )
@@ -83,10 +86,13 @@ def descend(
         face = objective.on_face(point)
         seen, tried = face.projected(point), face.projected(trial)
         scene = Scene(seen, tried, face, finite, *proposal[:2], reach, arrived, length, blur, num_steps + counted)
-        new, diagonal = lax.switch(course.mode, (judge.searching, judge.auditing, judge.sweeping), course, scene)
+        sweeping = functools.partial(judge.sweeping, functools.partial(solver.inverse_hessian, memory))
+        new, diagonal = lax.switch(course.mode, (judge.searching, judge.auditing, sweeping), course, scene)
         going_on = searching & ~ended
         begins = (new.mode == SEARCH) & ~going_on
-        memory = solver.restart(memory, diagonal, begins & (new.stuck | ~arrived))
+        # The audit's diagonal replaces a model that it has refuted, or one that has had no step to learn from.
+        unschooled = (new.mode == SWEEP) & (num_steps == 0)
+        memory = solver.restart(memory, diagonal, (course.mode == AUDIT) & (begins | unschooled))
         search = select(going_on, following, line_search.begin(point.value, jnp.sum(seen.gradient * new.direction)))
         failures = [(starting & ~finite, Status.NONFINITE), (runs_away, Status.UNBOUNDED)]
         failures += [(strays(point), Status.STALLED)] if strays else []

@@ -17,7 +17,7 @@ from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.core.staging import Staged
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.smooth import line_search, optimality
-from jaxopt_lab.smooth.inspection import Finding, inspect_point
+from jaxopt_lab.smooth.inspection import Finding, Past, inspect_point
 from jaxopt_lab.smooth.objective import Objective, Point
 from jaxopt_lab.smooth.solver import SmoothState, Stride
 from jaxopt_lab.smooth.stopping import may_be_saddle
@@ -73,9 +73,9 @@ def follow(
         taken: Stride = stride((old, walk.memory, walk.remainder))
         new = taken.point
         face = objective.on_face(new)
-        reach = optimality.extended(walk.reach, new.x)
-        better = _is_better(face, new, walk.best, first.value, reach)
+        better = _is_better(face, new, walk.best, first.value, walk.reach)
         best = select(better, new, walk.best)
+        reach = optimality.extended(walk.reach, best.x)
         moved = new.x - old.x
         unit = ratio(moved, largest(moved))
         secant = ratio(jnp.sum(unit * moved), jnp.sum(unit * face.masked(new.gradient - old.gradient)))
@@ -121,14 +121,15 @@ def follow(
             return (walk.num_steps < limit) & (walk.failure == RUNNING) & ~is_due(walk)
 
         walk = repeat(step if trips == 1 else lambda walk: select(going(walk), step(walk), walk), going, before, trips)
-        best, resting = walk.best, walk.idle >= _PATIENCE
+        best = walk.best
+        past = Past(walk.reach, first.value - best.value, walk.num_steps, walk.idle >= _PATIENCE, gave_up(walk) & (not wanders))
         due = is_due(walk) | ((walk.num_steps >= controls.max_steps) & (walk.estimate <= optimality.floor_tol(eps)))
         wanted = due & (walk.failure == RUNNING)
         if by_gradient:
             wanted &= (walk.estimate <= tol) & may_be_saddle(objective.on_face(best), best, walk.num_steps)
         finding = when(
             wanted,
-            lambda: inspect_point(objective, best, walk.reach, resting, walk.num_steps, controls, by_gradient),
+            lambda: inspect_point(objective, best, past, controls, by_gradient),
             Finding(walk.estimate, jnp.array(True), jnp.array(False), jnp.int32(0)),
         )
         estimated, measured = select(wanted, (walk.estimate, finding.error), (carry.estimated, carry.measured))

@@ -53,7 +53,7 @@ class Partition:
         """`f` as a function of the parameters that are not frozen, which it gets in the dtypes of `params`."""
         if isinstance(f, Composite):
             return Composite(self.of_active(f.model, params), f.loss)
-        return lambda active, *args, **named: f(cast_like(self.merged(active, params), params), *args, **named)
+        return lambda active, *args: f(cast_like(self.merged(active, params), params), *args)
 
 
 def _is_discrete(leaf: Any) -> bool:

@@ -10,6 +10,7 @@ import jax
 import optax
 
 from jaxopt_lab.core.inputs import require_range
+from jaxopt_lab.core.loop import non_negative
 from jaxopt_lab.core.staging import hold_functions
 from jaxopt_lab.smooth.nonlinear_cg import NonlinearCG
 from jaxopt_lab.smooth.rules import Rule
@@ -28,6 +29,14 @@ class _GradientRule(Rule):
         hold_functions(self, "learning_rate")
         for name, value in vars(self).items():
             require_range(name, value, below=1 if name in _DECAYS else float("inf"))
+
+    @property
+    def method(self) -> Solver:
+        # Checked at use, since a solver that is mapped over holds a batch of each number.
+        for name, value in vars(self).items():
+            if not callable(value):
+                non_negative(name, value)
+        return self
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +60,7 @@ class GradientDescent(_GradientRule):
 
     @property
     def method(self) -> Solver:
-        return NonlinearCG(restart_every=1) if self.learning_rate is None else self
+        return NonlinearCG(restart_every=1) if self.learning_rate is None else super().method
 
     def transformation(self) -> optax.GradientTransformation:
         return optax.sgd(self.learning_rate)
@@ -131,11 +140,11 @@ class AdaGrad(_GradientRule):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AdaDelta(_GradientRule):
-    """Steps take their size from earlier steps, so the rate can stay at 1.
+    """Steps take their size from earlier steps, so the rate can stay at 1. A complex number is two variables.
 
-        s <- rho s + (1 - rho) |g|^2
+        s <- rho s + (1 - rho) g^2
         d  = g sqrt(u + eps) / sqrt(s + eps)
-        u <- rho u + (1 - rho) |d|^2
+        u <- rho u + (1 - rho) d^2
         x <- x - learning_rate d
 
     Example:
@@ -153,7 +162,8 @@ class AdaDelta(_GradientRule):
     eps: Any = 1e-6
 
     def transformation(self) -> optax.GradientTransformation:
-        return optax.adadelta(self.learning_rate, self.rho, self.eps)
+        # optax's AdaDelta squares a complex gradient where it should take the modulus.
+        return optax.contrib.split_real_and_imaginary(optax.adadelta(self.learning_rate, self.rho, self.eps))
 
 
 @jax.tree_util.register_dataclass

@@ -13,13 +13,21 @@ from jaxopt_lab.smooth.bfgs import BFGS
 from jaxopt_lab.smooth.descent import descend
 from jaxopt_lab.smooth.lbfgs import LBFGS
 from jaxopt_lab.smooth.objective import Objective, Point
-from jaxopt_lab.smooth.searching import LineSearchSolver, slope_along
+from jaxopt_lab.smooth.searching import SMALL, LineSearchSolver, slope_along
 from jaxopt_lab.smooth.solver import SmoothState
 
-# Up to this many variables, a dense matrix is cheap and makes up for bad conditioning.
-SMALL = 100
 # Within this many roundings of the minimum, a method at rest has done what its dtype allows.
 _FLOOR = 512
+
+
+class Past(NamedTuple):
+    """How a method came to its point."""
+
+    reach: Array
+    fall: Array  # of the value
+    num_steps: Array
+    resting: Array
+    stuck: Array  # its line searches find nothing lower
 
 
 class Finding(NamedTuple):
@@ -34,13 +42,13 @@ def default_solver(size: int) -> LineSearchSolver:
 
 
 def inspect_point(
-    objective: Objective, point: Point, reach: Array, resting: Array, effort: Array, given: Controls, by_gradient: bool
+    objective: Objective, point: Point, past: Past, given: Controls, by_gradient: bool
 ) -> Finding:
     """With `by_gradient`, the gradient is known to be small, and the question is only whether this is a saddle.
 
-    The run may take about `effort` steps. It is cut off as soon as it has gone too far for the point to pass.
+    The run may take about as many steps as the method has. It is cut off as soon as it has gone too far for the point to pass.
     """
-    eps, dtype = objective.eps, point.x.dtype
+    eps, dtype, reach = objective.eps, point.x.dtype, past.reach
     leash = jnp.maximum(given.tol, optimality.floor_tol(eps))
 
     def falls(x: Array, value: Array) -> tuple[Array, Array]:
@@ -57,15 +65,19 @@ def inspect_point(
         return far & (seen > leash**2 * jnp.abs(point.value))
 
     tol, floor_tol = jnp.array([optimality.default_tol(eps), optimality.floor_tol(eps)], dtype)
-    controls = Controls(*(given.tol, given.tol) if by_gradient else (tol, floor_tol), 200 + effort, given.schedule)
+    controls = Controls(*(given.tol, given.tol) if by_gradient else (tol, floor_tol), 200 + past.num_steps, given.schedule)
     solver = default_solver(len(point.x))
     start = SmoothState(point.x, solver.blank_memory(point.x))
     run = descend(solver, objective, start, controls, by_gradient, reach, strays)
 
     sound, step = run.status == Status.CONVERGED, run.x - point.x
-    in_f = optimality.relative_decrease(jnp.maximum(*falls(run.x, run.value)), point.value)
-    error = optimality.combined(optimality.relative_step(point.x, step, reach, eps), in_f, eps)
-    coarse = jnp.minimum(optimality.relative_step(point.x, step, reach, 1), 16 * in_f)
-    at_floor = sound & resting & (coarse <= _FLOOR * eps) & (not by_gradient)
-    error = pick(at_floor, jnp.minimum(error, coarse), pick(sound, error, jnp.maximum(error, 2 * leash)))
+    decrease = jnp.maximum(*falls(run.x, run.value))
+    in_x, in_f = optimality.relative_step(point.x, step, reach, eps), optimality.relative_decrease(decrease, point.value)
+    error = optimality.combined(in_x, in_f, eps)
+    # In an exact fit, a variable that ends at zero is blurred by the others' rounding. Only the run gives it a scale.
+    in_run = jnp.maximum(optimality.relative_step(point.x, step, reach, 1), optimality.relative_decrease(decrease, past.fall))
+    coarse = jnp.minimum(jnp.minimum(in_x, in_run), 16 * in_f)
+    blurred = coarse <= _FLOOR * eps
+    at_floor = sound & ((past.resting & blurred) | (past.stuck & (in_f**2 <= 64 * eps))) & (not by_gradient)
+    error = pick(at_floor & blurred, jnp.minimum(error, coarse), pick(sound, error, jnp.maximum(error, 2 * leash)))
     return Finding(error, sound, at_floor, run.num_evals)

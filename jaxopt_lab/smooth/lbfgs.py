@@ -63,12 +63,15 @@ class LBFGS(LineSearchSolver):
     def direction(
         self, memory: LBFGSMemory, objective: Objective, point: Point, wanted: Array, schedule: Schedule
     ) -> Proposal:
+        diagonal = pick(memory.diagonal[0] == 0, first_scale(point), memory.diagonal)
+        return Proposal(-self.inverse_hessian(memory._replace(diagonal=diagonal), point.gradient))
+
+    def inverse_hessian(self, memory: LBFGSMemory, vector: Array) -> Array:
         steps, changes, coupling, diagonal, _ = memory
-        diagonal = pick(diagonal[0] == 0, first_scale(point), diagonal)
-        down = _apply(coupling, _apply(steps, point.gradient))
-        middle = diagonal * (point.gradient - _combine(down, changes))
+        down = _apply(coupling, _apply(steps, vector))
+        middle = diagonal * (vector - _combine(down, changes))
         up = _combine(down - _apply(changes, middle), coupling)
-        return Proposal(-(middle + _combine(up, steps)))
+        return middle + _combine(up, steps)
 
     def learn(self, memory: LBFGSMemory, move: Move) -> LBFGSMemory:
         step, change, valid = move.curving_up()

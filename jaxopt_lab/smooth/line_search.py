@@ -12,9 +12,8 @@ from jaxopt_lab.core.arrays import pick
 
 _DECREASE = 1e-4
 _MAX_TRIALS = 60
-# Interpolated factors keep this many bits. A step length is then locally constant in the problem's data,
-# and treating it as constant gives the exact derivative of a step.
-_BITS = 8
+# Cancellation inside f can hide a relative change this small, even in float64.
+NEGLIGIBLE = 1e-12
 
 
 class Sample(NamedTuple):
@@ -57,6 +56,11 @@ def begin(value: Array, slope: Array) -> Search:
     return Search(zero + 1, origin, origin, Sample(zero + jnp.inf, value, slope), zero + 2, zero > 0)
 
 
+def quantized(factor: Array) -> Array:
+    """`factor` to 8 bits. A step length is then locally constant in the problem, so the derivative of a step is exact."""
+    return lax.reduce_precision(lax.stop_gradient(factor), jnp.finfo(factor.dtype).nexp, 8)
+
+
 def rounding(value: Array, eps: float) -> Array:
     """How far apart two values may be from rounding alone."""
     return 4 * eps * jnp.abs(value)
@@ -85,7 +89,8 @@ def advance(
     origin, best, bound = search.origin, search.best, search.bound
     value, slope = outcome.value, outcome.slope
     trial = Sample(search.length, value, slope)
-    noise = rounding(origin.value, eps)
+    slight = NEGLIGIBLE * jnp.abs(origin.value)
+    noise = rounding(origin.value, eps) + pick(jnp.abs(outcome.promised) < slight, slight, 0)
     finite = jnp.isfinite(value) & jnp.isfinite(slope)
     better = finite & (value <= best.value + noise)
     decreases = value <= origin.value + _DECREASE * outcome.promised + noise
@@ -101,7 +106,7 @@ def advance(
     pace, width = 2 * search.pace, bound.length - best.length
     beyond = jnp.maximum(2, 1 / jnp.maximum(1 - best.slope / origin.slope, 1 / pace))
     factor = pick(bracketed, _inner_fraction(best, bound, noise, pace), pick(beyond >= 2, beyond, pace))
-    factor = lax.reduce_precision(factor, jnp.finfo(value.dtype).nexp, _BITS)
+    factor = quantized(factor)
     length = pick(bracketed, best.length + factor * width, best.length * factor)
 
     gives_up = (jnp.abs(width) <= resolution + eps * best.length) | (pace > 2.0**_MAX_TRIALS)

@@ -13,8 +13,8 @@ from jaxopt_lab.core.tiles import when
 from jaxopt_lab.linear.dense import equilibrate, inverse_cholesky
 from jaxopt_lab.smooth.line_search import Acceptance
 from jaxopt_lab.smooth.objective import Objective, Point
-from jaxopt_lab.smooth.probes import sweep_radius
 from jaxopt_lab.smooth.searching import LineSearchSolver, Proposal, first_scale, require_dense_size
+from jaxopt_lab.smooth.sweep import first_radius
 
 
 @jax.tree_util.register_dataclass
@@ -72,7 +72,7 @@ def downhill_step(hessian: Array, point: Point, eps: float, wanted: Array, sched
     definite = jnp.max(root * root) < 1 / eps
     root = pick(definite, root, 0)
     plain = -einsum("i,ij->j", einsum("ij,j->i", root, gradient), root)
-    radius = sweep_radius(point.x, eps) / scale
+    radius = first_radius(point.x, eps) / scale
     step = scale * when(wanted & ~definite, lambda: _modified_step(hessian, gradient, radius, eps), plain)
     return pick(jnp.isfinite(largest(step)), step, -first_scale(point) * point.gradient)
 

@@ -43,6 +43,8 @@ class NewtonCG(LineSearchSolver):
         Nocedal and Wright (2006), Numerical Optimization, section 7.1; Martens (2010) for networks.
     """
 
+    needs_units = True
+
     damping: Any = None
     gauss_newton: bool = static(False)
     max_cg_steps: int = static(500)

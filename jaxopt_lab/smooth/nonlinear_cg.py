@@ -11,7 +11,7 @@ from jax import Array
 from jaxopt_lab.core.arrays import largest, pick, ratio, select, static
 from jaxopt_lab.core.inputs import require_choice, require_count, require_range
 from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.smooth.line_search import Acceptance
+from jaxopt_lab.smooth.line_search import Acceptance, quantized
 from jaxopt_lab.smooth.objective import Objective, Point
 from jaxopt_lab.smooth.searching import LineSearchSolver, Move, Proposal, first_scale
 
@@ -110,7 +110,7 @@ class NonlinearCG(LineSearchSolver):
             keep &= jnp.abs(_dot(g, old)) < self.restart_overlap * _dot(g, g)
         d = pick(keep, conjugate, -g)
         guess = memory.inverse_curvature * ratio(-_dot(g, d), _dot(d, d))
-        scale = pick(guess > 0, guess, first_scale(point))
+        scale = quantized(pick(guess > 0, guess, first_scale(point)))
         return Proposal(scale * size * d, note=scale)
 
     def learn(self, memory: ConjugateMemory, move: Move) -> ConjugateMemory:

@@ -41,13 +41,7 @@ class Objective:
         """Stage `f`, and check that it returns one real number."""
         require_function("f", f)
         function = stage(f, x, as_args(args), precise=precise)
-        output = function.program.output
-        if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
-            raise TypeError("With has_aux=True, f must return a pair (value, aux).")
-        value = output[0] if has_aux else output
-        if getattr(value, "size", None) != 1 or not jnp.issubdtype(value.dtype, jnp.floating):
-            hint = " If it returns (value, aux), pass has_aux=True." if isinstance(value, tuple) else ""
-            raise TypeError(f"f must return one real floating-point number, but returns {value}.{hint}")
+        split_output("f", function.program.output, "aux" if has_aux else None)
         return cls(function, Layout.of(x), has_aux)
 
     @property
@@ -120,3 +114,14 @@ class Objective:
         if self.free is None:
             return matrix
         return pick(self.free & self.free[:, None], matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
+
+
+def split_output(name: str, output: Any, second: str | None) -> tuple[Any, PyTree]:
+    """A function's value and, if `second` names one, its other output."""
+    if second and not (isinstance(output, tuple | list) and len(output) == 2):
+        raise TypeError(f"With these options, {name} must return a pair (value, {second}).")
+    value, aux = output if second else (output, None)
+    if getattr(value, "size", None) != 1 or not jnp.issubdtype(value.dtype, jnp.floating):
+        hint = " If it returns (value, aux), pass has_aux=True." if isinstance(value, tuple) else ""
+        raise TypeError(f"{name} must return one real floating-point number, but returns {value}.{hint}")
+    return value, aux

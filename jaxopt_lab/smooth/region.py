@@ -41,8 +41,8 @@ def step_within(
         return scale * objective.masked(product(scale * vector))
 
     found = truncated_cg(scaled, -scale * point.gradient, radius, tol, limit, schedule.trips_per_test)
-    # With no radius, a first direction of no positive curvature leaves CG with nothing.
-    empty = (found.num_products == 0) & (region.radius == 0) | ~jnp.isfinite(largest(found.x))
+    # With no radius and no curvature, CG has nothing to go by.
+    empty = (largest(found.x) == 0) | ~jnp.isfinite(largest(found.x))
     step = pick(empty, -first_scale(point) * point.gradient, scale * found.x)
     return Proposal(step, found.solved, pick(empty, 0, found.curvature), found.num_products + ~found.solved)
 

@@ -20,6 +20,8 @@ from jaxopt_lab.smooth.objective import Objective, Point
 from jaxopt_lab.smooth.solver import SmoothState, Solver, StepInfo, Stride
 
 MAX_DENSE_SIZE = 10_000
+# Up to this many variables, a dense matrix is cheap and makes up for bad conditioning.
+SMALL = 100
 # A variable that meets its bound within this share of the step is taken out, and the rest are solved again.
 _EARLY = 0.1
 _MAX_SOLVES = 4
@@ -42,6 +44,7 @@ class Move(NamedTuple):
     """What a trial has shown. It is a step only if `accepted`."""
 
     accepted: Array
+    probed: Any  # it was no step, but shows the curvature
     step: Array
     change: Array  # of the gradient
     gradient: Array  # before the step
@@ -53,13 +56,16 @@ class Move(NamedTuple):
     def curving_up(self) -> tuple[Array, Array, Array]:
         """The step and the change if their product is safely positive, or else zeros; and whether it is."""
         curvature = jnp.sum(self.step * self.change)
-        valid = self.accepted & (curvature > self.eps * jnp.abs(jnp.sum(self.step * self.gradient)))
+        valid = (self.accepted | self.probed) & (curvature > self.eps * jnp.abs(jnp.sum(self.step * self.gradient)))
         valid &= jnp.isfinite(1 / curvature + curvature)
         return pick(valid, self.step, 0), pick(valid, self.change, 0), valid
 
 
 class LineSearchSolver(Solver):
     """A rule for the direction of a line search. It sees flat real vectors."""
+
+    # Whether it has no way but `restart` to learn the variables' units.
+    needs_units = False
 
     @property
     def knows_distance(self) -> bool:
@@ -76,6 +82,10 @@ class LineSearchSolver(Solver):
     @abc.abstractmethod
     def direction(self, memory: Any, objective: Objective, point: Point, wanted: Array, schedule: Schedule) -> Proposal:
         """The step to try, for the variables in `objective.free`. Unless `wanted`, the answer is thrown away."""
+
+    def inverse_hessian(self, memory: Any, vector: Array) -> Array:
+        """The product with the solver's estimate, or zeros if it keeps none."""
+        return jnp.zeros_like(vector)
 
     def learn(self, memory: Any, move: Move) -> Any:
         return memory
@@ -155,9 +165,7 @@ def propose(
 
     zeros = jnp.zeros_like(point.x)
     free: Any = face.free
-    free, landing, proposal, _ = lax.scan(
-        refine, (free, zeros, Proposal(zeros).typed(), wanted), length=_MAX_SOLVES
-    )[0]
+    free, landing, proposal, _ = lax.scan(refine, (free, zeros, Proposal(zeros).typed(), wanted), length=_MAX_SOLVES)[0]
     return proposal._replace(step=pick(free, proposal.step, landing))
 
 
@@ -181,7 +189,9 @@ def slope_along(objective: Objective, point: Point, direction: Array) -> Array:
     return jnp.sum(objective.on_face(point).masked(point.gradient) * direction)
 
 
-def measure_move(objective: Objective, old: Point, new: Point, accepted: Array, length: Array, note: Array) -> Move:
+def measure_move(
+    objective: Objective, old: Point, new: Point, accepted: Array, length: Array, note: Array, probed: Any = False
+) -> Move:
     step = new.x - old.x
     face = objective.on_face(old)
     if face.free is not None:
@@ -189,7 +199,7 @@ def measure_move(objective: Objective, old: Point, new: Point, accepted: Array, 
         face = face.restricted(step != 0)
     fall = old.value - new.value + line_search.rounding(old.value, objective.eps)
     change = face.masked(new.gradient - old.gradient)
-    return Move(accepted, step, change, face.masked(old.gradient), fall, length, note, objective.eps)
+    return Move(accepted, probed, step, change, face.masked(old.gradient), fall, length, note, objective.eps)
 
 
 def _search(

@@ -46,6 +46,8 @@ class SR1(LineSearchSolver):
         Nocedal and Wright (2006), Numerical Optimization, section 6.2.
     """
 
+    needs_units = True
+
     radius: Any = None
 
     def __post_init__(self) -> None:
@@ -75,7 +77,7 @@ class SR1(LineSearchSolver):
 
     def learn(self, memory: SR1Memory, move: Move) -> SR1Memory:
         hessian, region = memory
-        step, change, _ = move.curving_up()
+        step, change, _ = move._replace(probed=False).curving_up()
         unit = ratio(change, largest(change))
         # Starting from twice the curvature seen keeps the first update positive definite.
         start = pick(hessian[0, 0] == 0, 2 * ratio(jnp.sum(change * unit), jnp.sum(step * unit)), 0)

@@ -2,12 +2,13 @@
 
 search -> audit   when the solver claims the tolerance, or is stuck
 audit  -> search  when it finds a lower value, or more distance than was claimed
-audit  -> sweep   when it agrees, but the point may be a saddle
+audit  -> sweep   when it agrees, unless nothing can be hidden from it
 audit  -> end     when it agrees, or when the run is stuck for the second time at one value
 sweep  -> search  when it finds a lower value, and otherwise the end
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,8 +17,9 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import norm, pick, ratio, select
 from jaxopt_lab.core.loop import Controls
-from jaxopt_lab.smooth import line_search, optimality, probes
+from jaxopt_lab.smooth import audit, line_search, optimality
 from jaxopt_lab.smooth.objective import Objective, Point
+from jaxopt_lab.smooth.sweep import Sweep, advance_sweep, begin_sweep, blank_sweep
 
 SEARCH, AUDIT, SWEEP, END = np.arange(4, dtype=np.int32)
 # Steps that lower neither the value nor its predicted decrease, before a run counts as stuck.
@@ -25,7 +27,7 @@ _PATIENCE = 12
 # A decrease within this factor of the rounding in f cannot be had.
 _NOISE_MARGIN = 16
 _AUDIT_ROUNDS = 10
-_SWEEP_ROUNDS = 12
+_SWEEP_ROUNDS = 64
 # Probes with no step between them. This bounds the loop whatever the function does.
 _MAX_PROBES = 64
 
@@ -46,6 +48,8 @@ class Course(NamedTuple):
     stuck: Array
     stuck_value: Array  # where the run was last stuck
     passed: Array
+    first_value: Array
+    sweep: Sweep
 
 
 class Scene(NamedTuple):
@@ -67,7 +71,8 @@ class Scene(NamedTuple):
 def first_course(x: Array) -> Course:
     zero, count, no = jnp.zeros((), x.dtype), jnp.zeros((), np.int32), jnp.zeros((), bool)
     never = zero + np.inf
-    return Course(count + SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, count, never, zero, no, never, no)
+    records = (never, zero, no, never, no, -never)
+    return Course(count + SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, count, *records, blank_sweep(x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +82,7 @@ class Judge:
     controls: Controls
     eps: float
     by_gradient: bool
+    rescales: bool  # audit a long run now and then, to give the solver the variables' units
 
     def searching(self, course: Course, scene: Scene) -> tuple[Course, Array]:
         point, tol = scene.point, self.controls.tol
@@ -93,12 +99,14 @@ class Judge:
         else:
             # The step just taken is measured, where the next is only predicted. It must be small too.
             claims, passed = claims & scene.whole & (course.error * scene.length <= jnp.sqrt(tol)), course.passed
-        audit = (claims | stuck) & (tol != 0)
+        count = scene.num_steps
+        overdue = (count >= 32) & (count & (count - 1) == 0) if self.rescales else False
+        due = (claims | stuck | overdue) & (tol != 0)
         # A step that the line search has refused says nothing of how far to probe.
-        probe = probes.audit_offset(point.x, point.gradient, pick(scene.length > 0, step, 0), self.eps)
+        probe = audit.first_offset(point.x, point.gradient, pick(scene.length > 0, step, 0), self.eps)
         following = course._replace(
-            mode=pick(passed & audit, END, pick(audit, AUDIT, SEARCH)),
-            direction=pick(audit, _inside(scene, probe), step),
+            mode=pick(passed & due, END, pick(due, AUDIT, SEARCH)),
+            direction=pick(due, _inside(scene, probe), step),
             in_x=in_x,
             error=error,
             decrease=pick(usable, decrease, 0),
@@ -108,14 +116,15 @@ class Judge:
             record_value=pick(progressed, point.value, course.record_value),
             record_decrease=pick(progressed, decrease, course.record_decrease),
             stuck=stuck,
-            passed=passed & audit,
+            passed=passed & due,
+            first_value=jnp.maximum(course.first_value, point.value),
         )
         return select(scene.arrived, following, course), jnp.zeros_like(step)
 
     def auditing(self, course: Course, scene: Scene) -> tuple[Course, Array]:
         point, eps = scene.point, self.eps
         longest = scene.face.box.fills(point.x, course.direction) if scene.face.box else np.False_
-        reading = probes.read_audit(course.direction, point.gradient, scene.trial.gradient, longest, eps)
+        reading = audit.read(course.direction, point.gradient, scene.trial.gradient, longest, eps)
         diagonal = pick(scene.finite, reading.diagonal, 0)
         found = self._found_lower(scene)
         measured = reading.measured & scene.finite
@@ -130,25 +139,22 @@ class Judge:
         if self.by_gradient:
             passed = error <= self.controls.tol
         else:
-            at_floor = futile & (decrease <= noise)
+            at_floor = futile & (decrease <= noise + line_search.NEGLIGIBLE * jnp.abs(point.value))
             lenient = optimality.relative_decrease(decrease, jnp.abs(point.value) + energy)
             error = jnp.maximum(error, pick(course.stuck, 0, course.error))
             error = pick(at_floor, jnp.minimum(error, lenient), error)
             passed = measured & (error <= pick(at_floor, self.controls.floor_tol, self.controls.tol))
         again = scene.finite & (course.rounds < _AUDIT_ROUNDS) & ~(measured & (futile | reading.balanced))
-        # Where the rounding of x shows in the gradient, it may be hiding the floor of a narrow valley.
-        # So may a problem on which the run has been stuck.
-        hidden = (
-            (in_x < 64 * eps)
-            & (decrease > (64 * eps) ** 2 * jnp.abs(point.value))
-            & (decrease < 1e-3 * jnp.abs(point.value))
+        suspect = _may_be_saddle(scene) if self.by_gradient else self._may_hide_more(course, scene)
+        sweep, first_offset = begin_sweep(
+            scene.face, point.x, jnp.sqrt(diagonal * (energy + jnp.abs(point.value))), noise
         )
-        suspect = _may_be_saddle(scene) | ((hidden | (course.stuck_value < jnp.inf)) & (not self.by_gradient))
         mode = pick(passed, pick(suspect, SWEEP, END), pick(again, AUDIT, pick(futile, END, SEARCH)))
         mode = pick(course.probes >= _MAX_PROBES, END, pick(found, SEARCH, mode))
         following = course._replace(
             mode=mode,
-            direction=pick(mode == AUDIT, _inside(scene, reading.offset), pick(mode == SEARCH, step, 0)),
+            direction=pick(mode == SEARCH, step, _inside(scene, pick(mode == AUDIT, reading.offset, first_offset))),
+            sweep=sweep,
             in_x=in_x,
             error=pick(mode == AUDIT, course.error, error),
             rounds=pick(mode == AUDIT, course.rounds + 1, 0),
@@ -159,21 +165,40 @@ class Judge:
         )
         return following, pick(diagonal > 0, diagonal, jnp.max(diagonal))
 
-    def sweeping(self, course: Course, scene: Scene) -> tuple[Course, Array]:
-        point = scene.point
-        found = self._found_lower(scene)
-        bent = scene.trial.gradient - point.gradient
-        offset = probes.sweep_offset(point.x, point.gradient, course.direction, bent, course.rounds, self.eps)
-        passed = ~found & (course.rounds >= _SWEEP_ROUNDS)
+    def sweeping(self, inverse_hessian: Callable[[Array], Array], course: Course, scene: Scene) -> tuple[Course, Array]:
+        point, trial = scene.point, scene.trial
+        # The slopes must agree, or a value lowered by rounding would draw the run off its minimum.
+        found = self._found_lower(scene) & (jnp.sum((point.gradient + trial.gradient) * course.direction) < 0)
+
+        def matters(step: Array) -> Array:
+            return (self._estimate(scene, -step)[2] > self.controls.tol) & (not self.by_gradient)
+
+        sweep, offset, finished = advance_sweep(
+            course.sweep, point, trial, course.direction, inverse_hessian, matters, self.eps
+        )
+        limit = jnp.minimum(4 * len(offset) + 8, _SWEEP_ROUNDS + scene.num_steps // 4)
+        passed = ~found & (finished | (course.rounds >= limit))
         following = course._replace(
             mode=pick(found, SEARCH, pick(passed, END, SWEEP)),
-            direction=pick(found, course.direction, _inside(scene, scene.face.masked(offset))),
+            direction=pick(found, course.direction, _inside(scene, offset)),
             in_x=jnp.ones_like(course.in_x),
             error=course.error if self.by_gradient else pick(found, 1, course.error),
             rounds=pick(found, 0, course.rounds + 1),
+            stuck=jnp.zeros_like(found),
             passed=passed,
+            sweep=sweep,
         )
         return following, jnp.zeros_like(offset)
+
+    def _may_hide_more(self, course: Course, scene: Scene) -> Array:
+        """Whether a sweep is called for, or is cheap beside the run."""
+        point, size = scene.point, jnp.abs(scene.point.value)
+        # For a convex function this bounds the fall, if the minimum is no further off than x is from zero.
+        room = jnp.sum(jnp.abs(point.gradient * point.x)) > 100 * optimality.default_tol(self.eps) * size
+        # A run that began near its end has explored little.
+        warm = course.first_value - point.value <= self.eps**0.5 * size
+        cheap = len(point.x) <= 16 + 2 * scene.num_steps
+        return _may_be_saddle(scene) | room | warm | cheap | (course.stuck_value < jnp.inf)
 
     def _estimate(self, scene: Scene, step: Array) -> tuple[Array, Array, Array]:
         """The relative size of `step`, the decrease that it promises, and the error if it is what remains."""
@@ -189,7 +214,9 @@ class Judge:
         )
 
     def _found_lower(self, scene: Scene) -> Array:
-        return scene.finite & (scene.trial.value < scene.point.value - 2 * self._noise(scene))
+        point, trial = scene.point, scene.trial
+        elsewhere = optimality.relative_step(point.x, trial.x - point.x, scene.reach, self.eps) > self.eps / 4
+        return scene.finite & elsewhere & (trial.value < point.value - 2 * self._noise(scene))
 
     def _noise(self, scene: Scene) -> Array:
         """The change of f that does not count as one."""

@@ -12,7 +12,9 @@ from jaxopt_lab.core.arrays import PyTree, cast_like, static
 from jaxopt_lab.core.dataset import num_rows, sum_over_batches
 from jaxopt_lab.core.inputs import accepts, at_least_single, require_same_shapes
 from jaxopt_lab.smooth.bounds import Box
+from jaxopt_lab.smooth.composite import Composite
 from jaxopt_lab.smooth.frozen import Partition
+from jaxopt_lab.smooth.objective import split_output
 from jaxopt_lab.smooth.solver import SmoothState, Solver
 from jaxopt_lab.training.result import TrainState
 
@@ -63,9 +65,9 @@ class Task:
         """The next state, the loss before the step, and the count of evaluations."""
         f, args = self._bound(self.loss, state, batch, self.key(state, 1, state.position))
         x = self.partition.active(state.x)
-        objective = self.solver.objective(f, x, args, self.has_aux or state.model_state is not None, precise=False)
+        objective = self.solver.objective(f, x, args, True, precise=False)
         new, began, info = self.solver.advance(objective, self.box, SmoothState(x, state.memory), weight)
-        model_state, aux = self._split(began.aux, state)
+        model_state, aux = began.aux
         require_same_shapes("The model_state that loss returns", model_state, "the one given", state.model_state)
         state = state._replace(
             x=self.partition.merged(new.x, state.x),
@@ -78,22 +80,29 @@ class Task:
     def measure(self, state: TrainState, data: PyTree) -> Totals:
         def of_batch(batch: PyTree) -> Totals:
             f, args = self._bound(self.evaluate, state, batch, self.key(state._replace(epoch=jnp.int32(0)), 2))
-            output = f(self.partition.active(state.x), *args)
-            value, extra = output if self.has_aux or state.model_state is not None else (output, None)
-            return Totals.of(batch, value, self._split(extra, state)[1])
+            value, (_, aux) = f(self.partition.active(state.x), *args)
+            return Totals.of(batch, value, aux)
 
         return sum_over_batches(of_batch, data, self.batch_size or num_rows(data))
 
     def _bound(self, loss: Any, state: TrainState, batch: PyTree, key: Array) -> tuple[Any, tuple[Any, ...]]:
-        """A function of the parameters that are trained, and its other arguments."""
-        f = self.partition.of_active(loss, state.x)
-        args = (batch, *self.args) if state.model_state is None else (batch, state.model_state, *self.args)
-        return (lambda *inputs: f(*inputs, key=key)) if accepts(loss, "key") else f, args
+        """A function of the trained parameters that returns `(value, (model_state, aux))`, and its other arguments."""
+        stateful = state.model_state is not None
+        named = {"key": key} if accepts(loss, "key") else {}
 
-    def _split(self, extra: PyTree, state: TrainState) -> tuple[PyTree, PyTree]:
-        """The loss's second output, as the model's state and the metrics."""
-        if state.model_state is None:
-            return None, extra
-        if self.has_aux and not (isinstance(extra, tuple) and len(extra) == 2):
-            raise TypeError("With model_state and has_aux=True, loss must return (value, (model_state, aux)).")
-        return extra if self.has_aux else (extra, None)
+        def uniform(function: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *inputs: _read_output(function(*inputs, **named), stateful, self.has_aux)
+
+        f = Composite(loss.model, uniform(loss.loss)) if isinstance(loss, Composite) else uniform(loss)
+        args = (batch, state.model_state, *self.args) if stateful else (batch, *self.args)
+        return self.partition.of_active(f, state.x), args
+
+
+def _read_output(output: Any, stateful: bool, has_aux: bool) -> tuple[Array, tuple[PyTree, PyTree]]:
+    second = ("(model_state, aux)" if has_aux else "model_state") if stateful else ("aux" if has_aux else None)
+    value, extra = split_output("loss", output, second)
+    if not (stateful and has_aux):
+        return value, (extra, None) if stateful else (None, extra)
+    if not (isinstance(extra, tuple) and len(extra) == 2):
+        raise TypeError(f"With these options, loss must return (value, {second}).")
+    return value, extra

@@ -1,10 +1,8 @@
 """Testing a point that the solver believes to be a minimum, with evaluations near it.
 
 A quasi-Newton model knows only the directions that it has travelled, and takes a soft, unexplored one for
-a solved one. The *audit* measures for itself: it moves each coordinate downhill until that partial
+a solved one. The audit measures for itself: it moves each coordinate downhill until that partial
 derivative has changed many times over, which shows how far the coordinate is from its own minimum.
-
-The gradient says nothing on a saddle or a maximum. The *sweep* looks there for a direction that curves down.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import largest, pick, ratio
+from jaxopt_lab.core.arrays import pick, ratio
 
 # A smooth partial derivative can change by any multiple of itself. Across a kink it changes by about two.
 _CHANGE = 16
@@ -29,12 +27,12 @@ class Reading(NamedTuple):
     offset: Array  # the next probe, which mends both
 
 
-def audit_offset(x: Array, gradient: Array, step: Array, eps: float) -> Array:
+def first_offset(x: Array, gradient: Array, step: Array, eps: float) -> Array:
     """Where to probe first, given an estimate of the step that remains."""
     return -8 * _CHANGE * jnp.sign(gradient) * (jnp.abs(step) + eps * (jnp.abs(x) + eps**3))
 
 
-def read_audit(offset: Array, gradient: Array, probed: Array, longest: Any, eps: float) -> Reading:
+def read(offset: Array, gradient: Array, probed: Array, longest: Any, eps: float) -> Reading:
     """`longest` marks the coordinates whose offset the bounds will not let grow."""
     size = jnp.abs(gradient)
     change = jnp.maximum(jnp.abs(probed - gradient), eps**0.5 * size)
@@ -44,25 +42,3 @@ def read_audit(offset: Array, gradient: Array, probed: Array, longest: Any, eps:
     imbalance = pick(longest, 0, ratio(jnp.max(energy), energy))
     growth = jnp.clip(jnp.maximum(4 * shortfall, jnp.sqrt(imbalance)), 1, eps**-0.5)
     return Reading(diagonal, jnp.max(shortfall) <= 1, jnp.max(imbalance) <= 1 / _BALANCE, offset * growth)
-
-
-def sweep_radius(x: Array, eps: float) -> Array:
-    """How far to look in each coordinate: enough for curvature to show in the value."""
-    return eps**0.25 * pick(x == 0, 1, jnp.abs(x))
-
-
-def sweep_offset(x: Array, gradient: Array, offset: Array, bent: Array, rounds: Array, eps: float) -> Array:
-    """Where to probe next, given that the gradient changed by `bent` at the last offset.
-
-    The first probe has no symmetry that a problem is likely to share, and the second mirrors it. Each
-    later one removes the part that curves up most, and points downhill.
-    """
-    radius = sweep_radius(x, eps)
-    direction, bent = offset / radius, bent * radius
-    bent /= largest(bent)
-    remainder = direction - jnp.sum(direction * bent) / jnp.sum(bent * bent) * bent
-    first = jnp.arange(1, len(x) + 1, dtype=x.dtype) * 0.618034
-    first = first - jnp.floor(first) - 0.41
-    direction = pick((rounds > 1) & jnp.isfinite(remainder), remainder + eps * first, first)
-    offset = radius * direction / largest(direction)
-    return pick((jnp.sum(gradient * offset) > 0) ^ (rounds == 1), -offset, offset)
