@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import cg, em, smooth
+from benchmarks import cg, em, logistic, smooth, training
 
-_PACKAGES = ("jaxopt_lab", "jax", "jaxlib", "optax", "lineax", "optimistix", "gmmx", "scikit-learn", "numpy")
+_PACKAGES = ("jaxopt_lab", "jax", "jaxlib", "optax", "lineax", "optimistix", "gmmx", "scikit-learn", "scipy", "numpy")
 _MIN_REPEATS, _MAX_REPEATS, _SECONDS = 3, 50, 2.0
 
 
 def all_cases(sizes):
-    return [case for module in (cg, em, smooth) for case in module.cases(sizes)]
+    return [case for module in (cg, em, smooth, logistic, training) for case in module.cases(sizes)]
 
 
 def in_subprocess(function, *args, timeout):

@@ -12,6 +12,7 @@ from benchmarks.case import Case
 
 GRADIENT = 1e-5
 MAX_STEPS = 2000
+TOLS = (1e-5, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10, 1e-12)
 # (function, starts, variables)
 SIZES = {
     "cpu": [("Rosenbrock", 4096, 8), ("logistic", 4096, 12)],
@@ -51,18 +52,18 @@ def ours(solver, jit, problem, **options):
     yield "", as_called(lambda f, x, data: jl.minimize(f, x, solver, args=(data,), **options).x, problem, jit)
 
 
-def optimistix(method, jit, problem):
+def optimistix(method, jit, problem, tols=None):
     import optimistix as optx
 
     def solve(tol, f, x, data):
         return optx.minimise(f, getattr(optx, method)(tol, tol), x, data, max_steps=MAX_STEPS, throw=False).value
 
     # A second setting would find the first one's code compiled, so a first call is given one that passes.
-    for tol in (1e-5, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10, 1e-12) if problem[1].ndim == 2 else (1e-9,):
+    for tol in tols or (TOLS if problem[1].ndim == 2 else (1e-9,)):
         yield f"tol {tol:g}", as_called(functools.partial(solve, tol), problem, jit)
 
 
-def optax_lbfgs(problem):
+def optax_lbfgs(problem, gtol=GRADIENT):
     def solve(f, x, data):
         optimizer, objective = optax.lbfgs(), lambda x: f(x, data)
         value_and_grad = optax.value_and_grad_from_state(objective)
@@ -75,7 +76,7 @@ def optax_lbfgs(problem):
 
         def running(carry):
             count, gradient = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
-            return (count == 0) | (count < MAX_STEPS) & (jnp.linalg.norm(gradient) >= GRADIENT)
+            return (count == 0) | (count < MAX_STEPS) & (jnp.linalg.norm(gradient) >= gtol)
 
         return jax.lax.while_loop(running, step, (x, optimizer.init(x)))[0]
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import jax
@@ -35,6 +36,8 @@ class Schedule:
     max_kernel_shared_bytes: int
     # An eager solve whose evaluations read fewer numbers than this is compiled in haste.
     max_unoptimized_work: int
+    # From this size, a tall matrix's product with a vector in the user's gradient is rewritten to use every core.
+    min_shared_product_bytes: float = math.inf
 
 
 CPU = Schedule(
@@ -51,6 +54,7 @@ CPU = Schedule(
     whole_loop_kernels=True,
     max_kernel_shared_bytes=2**14,
     max_unoptimized_work=4096,
+    min_shared_product_bytes=2**22,
 )
 
 # Sized from the hardware's limits. No GPU has timed these values.

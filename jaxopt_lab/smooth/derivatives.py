@@ -15,8 +15,8 @@ from jaxopt_lab.core.result import Result
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.linear.dense import equilibrate, inverse_cholesky
 from jaxopt_lab.linear.recurrence import cg_controls, conjugate_gradient
-from jaxopt_lab.smooth.searching import SMALL
 from jaxopt_lab.smooth.objective import Objective
+from jaxopt_lab.smooth.searching import SMALL
 
 Sides = tuple[Array, Array] | None  # the variables on their lower bound, and on their upper
 

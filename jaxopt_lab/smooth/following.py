@@ -122,7 +122,9 @@ def follow(
 
         walk = repeat(step if trips == 1 else lambda walk: select(going(walk), step(walk), walk), going, before, trips)
         best = walk.best
-        past = Past(walk.reach, first.value - best.value, walk.num_steps, walk.idle >= _PATIENCE, gave_up(walk) & (not wanders))
+        past = Past(
+            walk.reach, first.value - best.value, walk.num_steps, walk.idle >= _PATIENCE, gave_up(walk) & (not wanders)
+        )
         due = is_due(walk) | ((walk.num_steps >= controls.max_steps) & (walk.estimate <= optimality.floor_tol(eps)))
         wanted = due & (walk.failure == RUNNING)
         if by_gradient:

@@ -41,12 +41,10 @@ def default_solver(size: int) -> LineSearchSolver:
     return BFGS() if size <= SMALL else LBFGS()
 
 
-def inspect_point(
-    objective: Objective, point: Point, past: Past, given: Controls, by_gradient: bool
-) -> Finding:
+def inspect_point(objective: Objective, point: Point, past: Past, given: Controls, by_gradient: bool) -> Finding:
     """With `by_gradient`, the gradient is known to be small, and the question is only whether this is a saddle.
 
-    The run may take about as many steps as the method has. It is cut off as soon as it has gone too far for the point to pass.
+    The run may take about as many steps as the method has. It is cut off once it has gone too far for a pass.
     """
     eps, dtype, reach = objective.eps, point.x.dtype, past.reach
     leash = jnp.maximum(given.tol, optimality.floor_tol(eps))
@@ -65,17 +63,24 @@ def inspect_point(
         return far & (seen > leash**2 * jnp.abs(point.value))
 
     tol, floor_tol = jnp.array([optimality.default_tol(eps), optimality.floor_tol(eps)], dtype)
-    controls = Controls(*(given.tol, given.tol) if by_gradient else (tol, floor_tol), 200 + past.num_steps, given.schedule)
+    controls = Controls(
+        *(given.tol, given.tol) if by_gradient else (tol, floor_tol), 200 + past.num_steps, given.schedule
+    )
     solver = default_solver(len(point.x))
     start = SmoothState(point.x, solver.blank_memory(point.x))
     run = descend(solver, objective, start, controls, by_gradient, reach, strays)
 
     sound, step = run.status == Status.CONVERGED, run.x - point.x
     decrease = jnp.maximum(*falls(run.x, run.value))
-    in_x, in_f = optimality.relative_step(point.x, step, reach, eps), optimality.relative_decrease(decrease, point.value)
+    in_x, in_f = (
+        optimality.relative_step(point.x, step, reach, eps),
+        optimality.relative_decrease(decrease, point.value),
+    )
     error = optimality.combined(in_x, in_f, eps)
     # In an exact fit, a variable that ends at zero is blurred by the others' rounding. Only the run gives it a scale.
-    in_run = jnp.maximum(optimality.relative_step(point.x, step, reach, 1), optimality.relative_decrease(decrease, past.fall))
+    in_run = jnp.maximum(
+        optimality.relative_step(point.x, step, reach, 1), optimality.relative_decrease(decrease, past.fall)
+    )
     coarse = jnp.minimum(jnp.minimum(in_x, in_run), 16 * in_f)
     blurred = coarse <= _FLOOR * eps
     at_floor = sound & ((past.resting & blurred) | (past.stuck & (in_f**2 <= 64 * eps))) & (not by_gradient)

@@ -57,7 +57,7 @@ def begin(value: Array, slope: Array) -> Search:
 
 
 def quantized(factor: Array) -> Array:
-    """`factor` to 8 bits. A step length is then locally constant in the problem, so the derivative of a step is exact."""
+    """`factor` to 8 bits. A step length is then locally constant, which makes the derivative of a step exact."""
     return lax.reduce_precision(lax.stop_gradient(factor), jnp.finfo(factor.dtype).nexp, 8)
 
 
@@ -69,13 +69,17 @@ def rounding(value: Array, eps: float) -> Array:
 def observe_noise(noise: Array, search: Search, value: Array, slope: Array) -> Array:
     """Update an estimate of the rounding in f, which cancellation can make far larger than `rounding`.
 
-    A value that rises although the slope has kept falling shows noise. A fall that the slopes predict bounds it.
+    A value that does not fall where both slopes say it must shows noise. A fall that they predict bounds it.
     """
     origin = search.origin
     rise, predicted = value - origin.value, search.length * (origin.slope + slope) / 2
-    contradicts = (rise > 0) & (slope < 0) & (slope > 2 * origin.slope)
+    contradicts = (rise >= 0) & (slope < 0) & (slope > 2 * origin.slope)
     confirms = jnp.abs(rise - predicted) < -rise / 8
-    return pick(contradicts, jnp.maximum(rise, noise / 4), pick(confirms, jnp.minimum(noise, -rise / 8), noise))
+    return pick(
+        contradicts,
+        jnp.maximum(pick(rise > 0, rise, -predicted), noise / 4),
+        pick(confirms, jnp.minimum(noise, -rise / 8), noise),
+    )
 
 
 def advance(
@@ -93,7 +97,7 @@ def advance(
     noise = rounding(origin.value, eps) + pick(jnp.abs(outcome.promised) < slight, slight, 0)
     finite = jnp.isfinite(value) & jnp.isfinite(slope)
     better = finite & (value <= best.value + noise)
-    decreases = value <= origin.value + _DECREASE * outcome.promised + noise
+    decreases = (value <= origin.value + _DECREASE * outcome.promised + noise) | (value == origin.value)
     # From a concave start, it is the steepest slope so far that must ease.
     flattens = jnp.abs(slope) <= -acceptance.flattening * jnp.minimum(origin.slope, best.slope)
     good = better & decreases & (flattens | outcome.bent | acceptance.backtracks_only)

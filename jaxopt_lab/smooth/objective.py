@@ -12,8 +12,9 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, static, zeros_like
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.inputs import as_args, require_function
-from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.core.staging import Staged, stage
+from jaxopt_lab.core.tall import with_shared_products
 from jaxopt_lab.core.tiles import even_split
 from jaxopt_lab.smooth.bounds import Box
 
@@ -68,6 +69,13 @@ class Objective:
     def at(self, x: Array) -> Point:
         (value, aux), gradient = jax.value_and_grad(self, has_aux=True)(x)
         return Point(x, value, gradient, aux)
+
+    def quickly_at(self, x: Array) -> Point:
+        """`at`, for a loop that no derivative goes through."""
+        schedule = current_schedule()
+        if self.function.program.work * x.dtype.itemsize < schedule.min_shared_product_bytes or jax.device_count() > 1:
+            return self.at(x)
+        return with_shared_products(self.at, x, schedule)
 
     def shapes(self, vector: Any) -> Point:
         """The shapes and dtypes of a flat point."""

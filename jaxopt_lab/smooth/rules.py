@@ -59,7 +59,7 @@ class Rule(Solver):
 
         def try_half(loop: Any) -> Any:
             length = loop[1] / 2
-            trial = objective.at(objective.clip(point.x + length * step))
+            trial = objective.quickly_at(objective.clip(point.x + length * step))
             finite = jnp.isfinite(trial.value) & jnp.isfinite(largest(objective.on_face(trial).masked(trial.gradient)))
             return trial, length, loop[2] + 1, ~finite
 

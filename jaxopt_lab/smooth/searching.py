@@ -174,7 +174,7 @@ def try_length(
 ) -> tuple[Point, Outcome]:
     """Evaluate where `search` asks, on the path that follows `direction` and slides along any bound it meets."""
     aim = start.x + search.length * direction
-    trial = objective.at(objective.clip(aim))
+    trial = objective.quickly_at(objective.clip(aim))
     if objective.box is None:
         slope = jnp.sum(trial.gradient * direction)
         return trial, Outcome(trial.value, slope, search.length * search.origin.slope, np.False_)

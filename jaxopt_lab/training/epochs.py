@@ -16,6 +16,7 @@ from jaxopt_lab.core.reversible import repeat_at_most
 from jaxopt_lab.core.staging import hoisted
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.training.result import TrainHistory, TrainResult, TrainState
+from jaxopt_lab.training.shuffle import random_order
 from jaxopt_lab.training.task import Task, Totals
 
 
@@ -53,7 +54,7 @@ def sweep(task: Task, run: Run, data: PyTree, first: Any, full_size: int) -> tup
     rows = num_rows(data)
     size = min(task.batch_size or rows, rows)
     count, rest = divmod(rows, size)
-    order = jax.random.permutation(task.key(run.state, 0, first), rows) if task.shuffle and size < rows else None
+    order = random_order(task.key(run.state, 0, first), rows) if task.shuffle and size < rows else None
 
     def advance(length: int, loop: tuple[Run, Array, Totals | None]) -> tuple[Run, Array, Totals]:
         run, left, totals = loop
@@ -143,20 +144,25 @@ def train_in_memory(
 ) -> Any:
     """Every epoch, in one program."""
     rows, bar = num_rows(data), epoch_bar() if progress else None
+    start, batches = run, num_batches(rows, task.batch_size)
 
     def one_epoch(before: Run) -> tuple[Run, TrainHistory]:
         run, seen = sweep(task, before, data, np.int32(0), min(task.batch_size or rows, rows))
         validated = None if validation is None else task.measure(run.state, validation)
-        whole = run.state.position >= num_batches(rows, task.batch_size)
+        whole = run.state.position >= batches
         return close_epoch(task, run, before.state, seen, validated, whole, history)
 
     epoch = hoisted(one_epoch, run)
 
-    def if_going(run: Run, number: Array) -> tuple[Run, TrainHistory | None]:
-        run, entry = when(run.going, lambda: epoch(run), (run, unfilled(epoch.program.output[1])))
+    def if_going(run: Run, done: Array) -> tuple[Run, TrainHistory | None]:
+        # Counted afresh, these are the same for all runs of a sweep that are still going. So those share their batches.
+        position = pick(done == 0, start.state.position, 0)
+        left = start.steps_left - (done * batches + position - start.state.position)
+        counted = run._replace(state=run.state._replace(epoch=start.state.epoch + done, position=position), steps_left=left)
+        run, entry = when(run.going, lambda: epoch(counted), (run, unfilled(epoch.program.output[1])))
         if bar:
-            bar.show(run.num_epochs, jnp.int32(epochs), entry.value, number < epochs)
+            bar.show(run.num_epochs, jnp.int32(epochs), entry.value, done + 1 < epochs)
         return run, entry if history else None
 
-    run, entries = lax.scan(if_going, run, jnp.arange(1, epochs + 1))
+    run, entries = lax.scan(if_going, run, jnp.arange(epochs, dtype=np.int32))
     return conclude(run, task.measure(returned_state(run), data), entries)

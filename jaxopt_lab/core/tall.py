@@ -1,0 +1,71 @@
+"""Sharing `vector @ matrix` among a CPU's cores, where the matrix is tall.
+
+XLA gives that product one core. It is the costliest operation in the gradient of any linear model on many rows.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.precision import matmul
+from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.staging import Program, byte_size, hoisted
+from jaxopt_lab.core.tiles import axes_of, with_batching
+
+_GROUP = 16
+_LEAST_ROWS = 1024
+
+
+def with_shared_products(f: Callable[[PyTree], PyTree], x: PyTree, schedule: Schedule) -> PyTree:
+    """`f(x)`, with its tall products shared. It has no reverse-mode derivative."""
+    staged = hoisted(f, x)
+    program = Program(_rewritten(staged.program.jaxpr, schedule), staged.program.output)
+    return dataclasses.replace(staged, program=program)(x)
+
+
+def _rewritten(item: Any, schedule: Schedule) -> Any:
+    if isinstance(item, Jaxpr):
+        return item.replace(eqns=[_rewritten_equation(equation, schedule) for equation in item.eqns])
+    if isinstance(item, ClosedJaxpr):
+        return item.replace(jaxpr=_rewritten(item.jaxpr, schedule))
+    return tuple(_rewritten(part, schedule) for part in item) if type(item) is tuple else item
+
+
+def _rewritten_equation(equation: Any, schedule: Schedule) -> Any:
+    if equation.primitive.name in ("jit", "cond"):
+        return equation.replace(params={name: _rewritten(value, schedule) for name, value in equation.params.items()})
+    if equation.primitive.name != "dot_general" or equation.params["dimension_numbers"] != (((0,), (0,)), ((), ())):
+        return equation
+    operands = sorted(equation.invars, key=lambda var: var.aval.ndim)
+    vector, matrix = (var.aval for var in operands)
+    plain = {vector.dtype, matrix.dtype} == {equation.outvars[0].aval.dtype} and vector.dtype.kind == "f"
+    tall = (vector.ndim, matrix.ndim) == (1, 2) and matrix.shape[0] >= _LEAST_ROWS
+    if not (plain and tall and byte_size(matrix) >= schedule.min_shared_product_bytes):
+        return equation
+    (call,) = jax.make_jaxpr(_product)(vector, matrix).eqns
+    return call.replace(invars=operands, outvars=equation.outvars)
+
+
+@jax.jit
+def _product(vector: Array, matrix: Array) -> Array:
+    # A batch of vectors makes a product of matrices, which is shared already.
+    def batched(size: int, mapped: Any, operands: Any) -> Array:
+        return jax.vmap(matmul, axes_of(mapped))(*operands)
+
+    return with_batching(_in_groups, batched)((vector, matrix))
+
+
+def _in_groups(operands: tuple[Array, Array]) -> Array:
+    """Summing each group of rows is an elementwise operation, which XLA does share."""
+    vector, matrix = operands
+    end = len(vector) // _GROUP * _GROUP
+    weights, rows = vector[:end].reshape(-1, _GROUP, 1), matrix[:end].reshape(-1, _GROUP, matrix.shape[1])
+    sums = functools.reduce(lax.add, (weights[:, i] * rows[:, i] for i in range(_GROUP)))
+    return matmul(jnp.ones_like(sums[:, 0]), sums) + matmul(vector[end:], matrix[end:])
