@@ -21,11 +21,7 @@ def run_case(sizes, index, case, timeout):
         count = _FIRST_CALL_PROCESSES if case.first_call else 1
         runs = [in_subprocess(measure, sizes, index, name, timeout=timeout) for _ in range(count)]
         skipped = [run for run in runs if "skipped" in run]
-        entries[name] = (
-            skipped[0]
-            if skipped
-            else runs[0] | {"first": statistics.median(run["first"] for run in runs)}
-        )
+        entries[name] = skipped[0] if skipped else runs[0] | {"first": statistics.median(run["first"] for run in runs)}
     answers = {name: entry.pop("answer") for name, entry in entries.items() if "answer" in entry}
     for name, answer in answers.items() if OURS in answers else ():
         entries[name]["agrees"] = bool(case.agree(answers[OURS], answer))

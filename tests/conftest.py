@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,13 +7,24 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Nearly all of the suite's time is compilation, and optimizing the machine code is half of that.
+# Nearly all of the suite's time goes to tracing and compiling. The variable reaches subprocesses too.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not os.environ.get("JAXOPT_LAB_OPTIMIZE"))
 jax.config.update("jax_disable_most_optimizations", not os.environ.get("JAXOPT_LAB_OPTIMIZE"))
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000, 50, 1000)
 
 settings.register_profile(
     "quick", max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # One worker takes a whole file, unless it names smaller groups, since its tests share compiled programs.
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["f32", "f64"])

@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +13,13 @@ from hypothesis import strategies as st
 import jaxopt_lab as jl
 
 each_kind = pytest.mark.parametrize(
-    "solver", [*SMOOTH_SOLVERS, jl.NonlinearCG(), jl.Adam(0.05), optax.lbfgs()], ids=name_of
+    "solver", [jl.LBFGS(), jl.Newton(), jl.TrustRegion(), jl.NonlinearCG(), jl.Adam(0.05), optax.lbfgs()], ids=name_of
 )
 
 
 @each_kind
 def test_nothing_is_evaluated_outside_the_box(solver):  # C20
-    seen = []
+    seen = collections.deque()  # a list that grew would have f traced again
 
     def f(x):
         jax.debug.callback(lambda x: seen.append(np.asarray(x)), x)

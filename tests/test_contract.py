@@ -9,10 +9,11 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.special
 import scipy.stats
-from helpers import SMOOTH_SOLVERS, assert_close, assert_trees_close, central_difference, spd
+from helpers import assert_close, assert_trees_close, central_difference, spd
 
 import jaxopt_lab as jl
 
@@ -29,6 +30,9 @@ class Method:
     objective: Callable  # (x, t) -> value, in NumPy
     residual: Callable  # (x, t) -> something that is zero at a solution, in NumPy
     sign: int = 1  # -1 if the value is maximized
+    monotone: bool = True
+    # It differs from another method by a formula alone, so the tests under JAX's transformations pass it over.
+    alike: bool = False
 
 
 def linear(as_function):
@@ -47,11 +51,48 @@ def valley(x, t, xp=jnp):
     return 10 * (x["b"][0] - x["a"] ** 2) ** 2 + (x["a"] - t) ** 2 + xp.cosh(x["b"][1] - x["a"]) + t**2
 
 
-def smooth(solver):
+def smooth(solver, bounds=None, **traits):
+    def solve(t, **options):
+        return jl.minimize(valley, {"a": -1.2, "b": np.array([1.0, 3.0])}, solver, args=(t,), bounds=bounds, **options)
+
+    def residual(x, t):
+        # Held at 0.5, b[1] pulls on a.
+        pull = 2 * (x["a"] - t) + np.sinh(x["a"] - 0.5)
+        return np.r_[pull, x["b"] - [x["a"] ** 2, 0.5]] if bounds else np.r_[x["a"] - t, x["b"] - [t**2, t]]
+
+    return Method(solve, functools.partial(valley, xp=np), residual, **traits)
+
+
+def slope(x, t, xp=jnp):
+    return xp.sum(xp.array([1, 2]) * xp.logaddexp(x - t, t - x)) + (x[0] - x[1]) ** 2 / 2 + t**2
+
+
+def gentle(solver, **traits):
+    """For methods that would need thousands of steps in the valley."""
     return Method(
-        lambda t, **options: jl.minimize(valley, {"a": -1.2, "b": np.array([1.0, 3.0])}, solver, args=(t,), **options),
-        functools.partial(valley, xp=np),
-        lambda x, t: np.r_[x["a"] - t, x["b"] - [t**2, t]],
+        lambda t, **options: jl.minimize(slope, [0.3, 2.0], solver, args=(t,), **options),
+        functools.partial(slope, xp=np),
+        lambda x, t: x - t,
+        **traits,
+    )
+
+
+def rule(solver, alike=True):
+    return gentle(solver, monotone=False, alike=alike)
+
+
+def likelihood(solver):
+    def log_prob(x, row, t, xp=jnp):
+        return -x[1] - (row * t - x[0]) ** 2 * xp.exp(-2 * x[1]) / 2
+
+    def solve(t, **options):
+        return jl.maximum_likelihood(log_prob, [0.0, 0.0], ROWS, solver, args=(t,), covariance=None, **options)
+
+    return Method(
+        solve,
+        lambda x, t: log_prob(x, ROWS, t, np).sum(),
+        lambda x, t: x - [t * ROWS.mean(), np.log(t * ROWS.std())],
+        -1,
     )
 
 
@@ -78,15 +119,43 @@ def mixture(accelerate):
 METHODS = {
     "cg-matrix": linear(False),
     "cg-function": linear(True),
-    **{type(solver).__name__: smooth(solver) for solver in SMOOTH_SOLVERS},
+    "BFGS": smooth(jl.BFGS()),
+    "LBFGS": smooth(jl.LBFGS()),
+    "Newton": smooth(jl.Newton()),
+    "NewtonCG": smooth(jl.NewtonCG(), alike=True),
+    "TrustRegion": smooth(jl.TrustRegion()),
+    "SR1": smooth(jl.SR1()),
+    "bounds": smooth(None, bounds=(-3, {"a": None, "b": [None, 0.5]})),
+    "NonlinearCG": smooth(jl.NonlinearCG()),
+    "GradientDescent-search": gentle(jl.GradientDescent(), alike=True),
+    "BHHH": likelihood(jl.BHHH()),
+    "GradientDescent": rule(jl.GradientDescent(0.2)),
+    "Momentum": rule(jl.Momentum(0.1, 0.6)),
+    "Nesterov": rule(jl.Nesterov(0.1, 0.6)),
+    "AdaGrad": rule(jl.AdaGrad(0.5)),
+    "AdaDelta": rule(jl.AdaDelta(0.3, eps=1e-2)),
+    "RMSprop": rule(jl.RMSprop(0.02, eps=1e-2)),
+    "Adam": rule(jl.Adam(0.05), alike=False),
+    "Nadam": rule(jl.Nadam(0.05)),
+    "optax": rule(optax.rmsprop(0.02, eps=1e-2, momentum=0.5)),
     "em": mixture(True),
-    "em-plain": mixture(False),
+    "em-plain": dataclasses.replace(mixture(False), alike=True),
 }
 
 
-@pytest.fixture(params=METHODS.values(), ids=METHODS)
+PARAMS = [pytest.param(method, id=name, marks=pytest.mark.xdist_group(name)) for name, method in METHODS.items()]
+
+
+@pytest.fixture(params=PARAMS)
 def method(request):
     return request.param
+
+
+each_kind = pytest.mark.parametrize("method", [param for param in PARAMS if not param.values[0].alike])
+# Implicit derivatives and progress bars belong to a driver, whatever solver it runs.
+each_driver = pytest.mark.parametrize(
+    "method", [param for param in PARAMS if param.id in ("cg-matrix", "cg-function", "LBFGS", "bounds", "Adam", "em")]
+)
 
 
 def on_host(tree):
@@ -133,7 +202,7 @@ def test_resuming_a_pickled_state_equals_one_run(method, x64):
     first = method.solve(1.0, max_steps=4)
     resumed = method.solve(1.0, max_steps=3, state=pickle.loads(pickle.dumps(first.state)))
     assert resumed.num_steps == 3
-    assert_trees_close(resumed.x, method.solve(1.0, max_steps=7).x, rtol=1e-11, atol=1e-13)
+    assert_trees_close(resumed.state.x, method.solve(1.0, max_steps=7).state.x, rtol=1e-11, atol=1e-13)
 
 
 def test_resuming_at_the_solution_succeeds_and_on_a_new_problem_solves_that_one(method, x64):
@@ -144,19 +213,24 @@ def test_resuming_at_the_solution_succeeds_and_on_a_new_problem_solves_that_one(
     assert np.abs(method.residual(on_host(moved.x), 1.5)).max() < 1e-7
 
 
+@each_kind
 def test_history_under_jit(method, x64):
     result = jax.jit(lambda t: method.solve(t, history="x", max_steps=800))(1.0).check()
     steps, history = int(result.num_steps), result.history
     assert history.value.shape == history.error.shape == (801,)
     assert np.isnan(history.value[steps + 1 :]).all()
     assert history.error[steps] == result.error
-    assert np.all(method.sign * np.diff(history.value[: steps + 1]) <= 1e-14 * abs(result.value))
+    losses = method.sign * history.value[: steps + 1]
+    assert np.all(
+        (np.diff(losses) if method.monotone else method.sign * result.value - losses) <= 1e-14 * abs(result.value)
+    )
     for step in (0, 2, steps):
         x = on_host(jax.tree.map(lambda leaf, step=step: leaf[step], history.x))
         assert_close(history.value[step], method.objective(x, 1.0), rtol=1e-12)
 
 
 @pytest.mark.quick
+@each_kind
 def test_a_failure_in_a_batch_disturbs_no_other_problem_and_no_masked_gradient(method, x64):
     def masked_total(result):
         x, value = jax.tree.map(lambda leaf: jnp.where(result.success, leaf, 0), (result.x, result.value))
@@ -176,6 +250,7 @@ def test_a_failure_in_a_batch_disturbs_no_other_problem_and_no_masked_gradient(m
         assert_close(gradient[i], central_difference(lambda t: total(method.solve(t, tol=1e-11)), t, 1e-4), rtol=1e-4)
 
 
+@each_driver
 def test_second_derivatives(method, x64):
     def f(t):
         return total(method.solve(t, tol=1e-11))
@@ -184,6 +259,7 @@ def test_second_derivatives(method, x64):
     assert_close(jax.jit(jax.hessian(f))(1.0), (f(1 + h) - 2 * f(1.0) + f(1 - h)) / h**2, rtol=1e-3)
 
 
+@each_driver
 def test_derivatives_of_a_failed_solve_are_nan(method):
     def f(t):
         return total(method.solve(t, max_steps=1))
@@ -198,6 +274,7 @@ def test_new_values_compile_nothing(method, compilations):
     assert not compilations
 
 
+@each_kind
 def test_tolerances_can_be_swept_by_vmap_inside_scan(method, x64):
     chex.clear_trace_counter()
 
@@ -210,6 +287,7 @@ def test_tolerances_can_be_swept_by_vmap_inside_scan(method, x64):
     assert np.all(results.num_evals[:, 0] < results.num_evals[:, 1])
 
 
+@each_kind
 def test_the_gpu_schedule_gives_the_same_answers(method, x64):
     ts = jnp.array([1.0, 1.5])
     with jl.schedule.use_schedule(jl.schedule.GPU):
@@ -221,6 +299,7 @@ def test_the_gpu_schedule_gives_the_same_answers(method, x64):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("schedule", [jl.schedule.CPU, jl.schedule.GPU], ids=["cpu-schedule", "gpu-schedule"])
+@each_kind
 def test_the_cuda_program_has_full_precision_products_and_no_callbacks(method, schedule):
     with jl.schedule.use_schedule(schedule):
         traced = jax.jit(jax.vmap(jax.value_and_grad(lambda t: total(method.solve(t))))).trace(jnp.ones(3))
@@ -231,6 +310,7 @@ def test_the_cuda_program_has_full_precision_products_and_no_callbacks(method, s
     assert "callback" not in text
 
 
+@each_driver
 def test_progress_shows_one_bar_for_a_batch(method, capsys):
     results = jax.vmap(lambda t: method.solve(t, progress=True, tol=0, max_steps=6))(jnp.array([1.0, 1.5])).check()
     jax.effects_barrier()

@@ -56,7 +56,9 @@ def test_steps_meet_the_strong_wolfe_conditions(solver, x64):
         state = new
 
 
-@pytest.mark.parametrize("solver", [jl.BFGS(), jl.LBFGS(memory=3)], ids=["BFGS", "LBFGS"])
+@pytest.mark.parametrize(
+    "solver", [jl.BFGS(), jl.BFGS(self_scaling=False), jl.LBFGS(memory=3)], ids=["BFGS", "plain", "LBFGS"]
+)
 def test_directions_match_the_textbook_update(solver, x64):
     gradient = jax.grad(rosenbrock)
     state, pairs = solver.init(rosenbrock, [-1.2, 1, 0.5, 2, -1]), []
@@ -68,6 +70,7 @@ def test_directions_match_the_textbook_update(solver, x64):
             dense = isinstance(solver, jl.BFGS)
             H = np.eye(5) * (s @ y) / (y @ y) if dense else np.diag(state.memory.diagonal)
             for s, y in pairs if dense else pairs[-3:]:
+                H *= np.clip(s @ y / (y @ H @ y), 1, 100) ** 0.5 if dense and solver.self_scaling else 1
                 V = np.eye(5) - np.outer(y, s) / (s @ y)
                 H = V.T @ H @ V + np.outer(s, s) / (s @ y)
             assert_close(step, -info.step_length * H @ gradient(state.x), rtol=1e-7)

@@ -197,7 +197,10 @@ def test_success_in_a_narrow_valley_is_near_its_lowest_point(solver, seed, power
     with jax.enable_x64(True):
         result = jl.minimize(quadratic, np.zeros(4), solver, args=(matrix, centre))
     assert result.success or power > 1
-    assert not result.success or np.abs(np.asarray(result.x) - centre).max() < 1e-3
+    if result.success:
+        # The manual's limit: a relative fall below 1e-10 can go unseen.
+        miss = np.asarray(result.x) - centre
+        assert miss @ matrix @ miss / 2 < 1e-10 and (power > 6 or np.abs(miss).max() < 1e-3)
 
 
 def test_optax_optimizers_that_search_or_mask(x64):

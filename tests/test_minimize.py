@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import scipy.optimize
 import scipy.special
-from helpers import assert_close, assert_trees_close, each_solver, rosenbrock
+from helpers import SMOOTH_SOLVERS, assert_close, assert_trees_close, each_solver, name_of, rosenbrock, spd
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -128,7 +128,8 @@ def quartic(x):
 def test_rosenbrock(solver, dtype):  # C18
     result = jl.minimize(rosenbrock, [-1.2, 1], solver).check()
     assert_close(result.x, [1, 1], atol=1e3 * np.finfo(dtype).eps)
-    assert result.num_evals < 90
+    # Products with the Hessian count as evaluations.
+    assert result.num_steps < 35 if isinstance(solver, jl.NewtonCG) else result.num_evals < 90
 
 
 @each_solver
@@ -171,8 +172,12 @@ def test_a_line_through_calendar_years(solver):  # C13
     assert_close(result.x, [-997, 0.5], rtol=1e-3)
 
 
-@each_solver
-@pytest.mark.parametrize("shift", [1e6, 1e9])
+@pytest.mark.parametrize(
+    ("solver", "shift"),
+    # A shift of 1e9 takes the condition number past 1 / eps, which a method that solves by CG cannot follow.
+    [*((solver, 1e6) for solver in SMOOTH_SOLVERS), (jl.BFGS(), 1e9), (jl.LBFGS(), 1e9), (jl.Newton(), 1e9)],
+    ids=lambda value: f"{value:g}" if isinstance(value, float) else name_of(value),
+)
 def test_shifting_a_column_does_not_hide_the_slope(solver, shift, x64):
     t = np.arange(21.0)
     y = 3 + 0.5 * t + np.random.default_rng(0).normal(size=21)
@@ -210,13 +215,49 @@ def test_standard_problems_end_where_gauss_newton_finds_nothing_lower(name, x64)
     def f(x):
         return jnp.sum(residual(x) ** 2)
 
+    jitted, jacobian = jax.jit(residual), jax.jit(jax.jacfwd(residual))
     for solver in (jl.BFGS(), jl.LBFGS()):
         for factor in (1, 10):
-            result = jl.minimize(f, factor * start, solver).check()
-            polished = scipy.optimize.least_squares(
-                jax.jit(residual), result.x, jax.jit(jax.jacfwd(residual)), gtol=1e-15
-            )
+            result = jl.minimize(f, factor * start, solver)
+            if (name, factor) == ("osborne_1-5", 10) and not result.success:
+                continue  # From there the run follows a valley that has no lowest point.
+            polished = scipy.optimize.least_squares(jitted, result.check().x, jacobian, gtol=1e-15)
             assert result.value <= 2 * polished.cost * (1 + 1e-8) + 1e-18
+
+
+@each_solver
+def test_a_batch_of_singular_problems_ends_near_its_starts(solver, dtype):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(200, 20, 4)) @ rng.normal(size=(200, 4, 7)), rng.normal(size=(200, 20))
+    results = jax.vmap(lambda *args: jl.minimize(squares, jnp.ones(7), solver, args=args))(X, y).check()
+    best = np.sum((X @ np.linalg.pinv(X, 1e-10) @ y[..., None] - y[..., None]) ** 2, axis=(1, 2))
+    assert_close(results.value, best, rtol=1e-4)
+    assert np.abs(results.x).max() < 100
+
+
+@pytest.mark.parametrize("solver", [jl.BFGS(), jl.LBFGS(), jl.TrustRegion()], ids=name_of)
+def test_a_start_on_the_floor_of_a_narrow_valley_is_not_the_minimum(solver, x64):
+    matrix = spd(np.random.default_rng(0), 4, 1e9) / 1e9
+    start = 2 + np.linalg.eigh(matrix)[1][:, 0]
+    result = jl.minimize(lambda x: (x - 2) @ matrix @ (x - 2) + 1, start, solver).check()
+    assert_close(result.x, 2, atol=1e-4)
+
+
+@each_solver
+def test_a_saddle_that_symmetry_leads_to_is_left(solver, x64):
+    def f(x):
+        return jnp.cosh(x[0] + x[1] - 1) + jnp.cosh(x[0] + x[1]) + ((x[0] - x[1]) ** 2 - 1) ** 2
+
+    assert_close(jl.minimize(f, [2.0, 2.0], solver).check().value, 2 * np.cosh(0.5), rtol=1e-12)
+
+
+def test_a_start_beside_the_answer_succeeds():
+    assert jl.minimize(lambda x: rosenbrock(x) + 2, [0.9999976, 0.9999951]).success
+
+
+def test_a_value_that_cancels_to_zero_is_no_obstacle(dtype):
+    result = jl.minimize(lambda x: jnp.sum((x[:-1] ** 2 + x[-1] ** 2) ** 2 - 4 * x[:-1] + 3), np.ones(1000)).check()
+    assert_close(result.x, np.arange(1000) < 999, atol=1e-5)
 
 
 def logistic(w, X, y, penalty):
@@ -239,6 +280,19 @@ def test_many_variables_by_default_and_their_derivatives(x64):
     x, slope = jax.jvp(lambda p: jl.minimize(logistic, np.zeros(150), args=(X, y, p)).x, (2.0,), (1.0,))
     assert_close(x, reference(2.0), atol=1e-7)
     assert_close(slope, (reference(2.001) - reference(1.999)) / 0.002, atol=1e-7)
+
+
+@pytest.mark.quick
+def test_a_tall_matrix_alone_and_in_a_batch(x64):
+    rng = np.random.default_rng(0)
+    X, ys = rng.normal(size=(20_011, 30)), rng.normal(size=(2, 20_011))
+
+    def solve(y):
+        return jl.minimize(jax.jit(squares), np.zeros(30), args=(X, y)).x
+
+    assert "1250x30" in jax.jit(solve).lower(ys[0]).as_text() or jax.default_backend() != "cpu"
+    assert_close(solve(ys[0]), np.linalg.lstsq(X, ys[0])[0], atol=1e-10)
+    assert_close(jax.vmap(solve)(ys), np.linalg.lstsq(X, ys.T)[0].T, atol=1e-10)
 
 
 @pytest.mark.quick

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_lab as jl
-from jaxopt_lab.linear.recurrence import truncated_cg
+from jaxopt_lab.linear.truncated import truncated_cg
 
 
 def test_pure_newton_steps_ignore_the_value(x64):

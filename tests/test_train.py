@@ -1,4 +1,5 @@
 import functools
+import math
 import pickle
 
 import chex
@@ -9,11 +10,13 @@ import optax
 import orbax.checkpoint as ocp
 import pandas as pd
 import pytest
+import scipy.stats
 from helpers import assert_close, assert_trees_close, central_difference, name_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxopt_lab as jl
+from jaxopt_lab.training.shuffle import random_order
 
 KEY = jax.random.key(0)
 rng = np.random.default_rng(0)
@@ -75,6 +78,21 @@ def test_each_epoch_has_its_own_order_and_each_step_its_own_key():
     assert list(seen[:20]) != list(seen[20:]) and len(set(drawn)) == 40
     chex.assert_trees_all_equal(run(jax.random.PRNGKey(0)), (count, seen, drawn))
     assert list(run(jax.random.key(1))[1]) != list(seen)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_all_orders_are_equally_likely(size):
+    orders = jax.vmap(lambda key: random_order(key, size))(jax.random.split(KEY, 24_000))
+    counts = np.unique(orders, axis=0, return_counts=True)[1]
+    assert len(counts) == math.factorial(size) and scipy.stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_neighbouring_rows_are_scattered():
+    order = np.asarray(random_order(KEY, 100_003))
+    assert_close(np.sort(order), np.arange(100_003))
+    gaps = np.diff(order) % len(order)
+    assert scipy.stats.chisquare(np.bincount(gaps * 100 // len(order))).pvalue > 1e-3
+    assert_close(len(np.unique(gaps)) / len(order), 1 - 1 / np.e, atol=0.01)
 
 
 def test_metrics_are_means_over_rows_and_arguments_are_passed():

@@ -77,6 +77,11 @@ def largest(vector: Array) -> Array:
     return jnp.max(jnp.abs(vector), axis=0)
 
 
+def is_finite(vector: Array) -> Array:
+    """Never ask `largest` this: on jax 0.10.2 a large maximum on a CPU passes over NaN."""
+    return jnp.all(jnp.isfinite(vector), axis=0)
+
+
 def norm(vector: Array) -> Array:
     """The Euclidean norm, safe from overflow and underflow in the squares."""
     scale = largest(vector)

@@ -189,7 +189,12 @@ def drive(
             row = pick(running, steps, controls.history_length)
             history = jax.tree.map(lambda rows, new: rows.at[row].set(new, mode="drop"), history, entry)
         if bar:
-            bar.show(steps, controls.max_steps, error, running & (new_tally.status == RUNNING))
+            bar.show(
+                pick(running, steps, tally.num_steps),
+                controls.max_steps,
+                error,
+                running & (new_tally.status == RUNNING),
+            )
         return new_carry, new_tally, history
 
     carry, tally, history = repeat(advance, lambda loop: loop[1].status == RUNNING, (carry, tally, history), trips)

@@ -120,7 +120,7 @@ def _classify(objective: Objective, x: PyTree, controls: Controls, by_gradient: 
     error = pick(endless, 1, optimality.combined(in_x, jnp.minimum(in_f, 0.03), eps))
     error = norm(point.gradient) if by_gradient else error
 
-    nearby = objective.hessian_product(x - 2 * sign * newton + 2 * eps * x * probe)
+    nearby = objective.hessian_product(x + 4 * sign * newton + 2 * eps * x * probe)
     drift = largest(_row_sizes(balanced(lambda v: nearby(v) - product(v)), x, 2))
     margin = 32 * eps + drift
     # CG converges on a positive definite matrix, and breaks down on any other.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, largest, pick
+from jaxopt_lab.core.arrays import Layout, PyTree, pick
 from jaxopt_lab.core.dataset import as_dataset
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_args, as_float_tree, require_choice, require_function
@@ -130,7 +130,7 @@ def _inverse_root(matrix: Array, eps: float, schedule: Schedule) -> Array:
     """W with `W'W` the inverse of `matrix`, or NaN unless that is positive definite beyond its rounding."""
     matrix, scale = equilibrate(matrix)
     root = inverse_cholesky(matrix, schedule)
-    return pick(jnp.max(jnp.sum(root * root, axis=0)) < 1 / (64 * eps), root * scale, jnp.nan)
+    return pick(jnp.all(jnp.sum(root * root, axis=0) < 1 / (64 * eps)), root * scale, jnp.nan)
 
 
 def _is_isolated(objective: Objective, x: Array, root: Array) -> Array:
@@ -139,4 +139,4 @@ def _is_isolated(objective: Objective, x: Array, root: Array) -> Array:
     ahead = objective.clip(x - matmul(matmul(root, gradient), root))
     probe = objective.masked(jnp.ones_like(x))
     image = matmul(root, objective.masked(objective.hessian_product(ahead)(matmul(probe, root))))
-    return largest(image - probe) < 0.4
+    return jnp.all(jnp.abs(image - probe) < 0.4)

@@ -4,23 +4,20 @@ Vectors lie along axis 0. A second axis, if there is one, holds independent syst
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, epsilon, largest, pick, ratio, select
+from jaxopt_lab.core.arrays import PyTree, epsilon, is_finite, largest, pick, ratio, select
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure, repeat
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.result import Result, Status
-from jaxopt_lab.core.reversible import repeat_at_most
 
 # Restarts that fail to lower the true residual, before rounding is taken to be the limit.
 _MAX_MISSES = 3
-_LEAST_STEPS = 6
 
 
 class CGState(NamedTuple):
@@ -32,7 +29,7 @@ class CGState(NamedTuple):
     weighted: Array  # r'Mr
 
 
-class _Iterate(NamedTuple):
+class Iterate(NamedTuple):
     x: Array
     residual: Array
     direction: Array
@@ -40,11 +37,11 @@ class _Iterate(NamedTuple):
     weighted: Array  # r'Mr, or -1 once a direction has shown no positive curvature
 
 
-_Loop = tuple[_Iterate, Array, Array]  # with the count of steps, and whether to go on
+Loop = tuple[Iterate, Array, Array]  # with the count of steps, and whether to go on
 
 
 class _Carry(NamedTuple):
-    iterate: _Iterate
+    iterate: Iterate
     checking: Array  # the next trip recomputes the residual from x
     best: Array  # the least true r'r that a restart has found
     misses: Array
@@ -88,16 +85,16 @@ def conjugate_gradient(
     """
     eps = epsilon(b.dtype)
     # A power of two scales exactly, and keeps squares in range whatever the size of b.
-    scale = _power_of_two(largest(b))
+    scale = power_of_two(largest(b))
     b = b / scale
-    b_squared = _dot(b, b)
+    b_squared = dot(b, b)
     zero, no = jnp.zeros_like(b_squared), jnp.zeros(b_squared.shape, bool)
     target = jnp.maximum(controls.tol, eps) ** 2 * b_squared
     watched = controls.watched
     trips = 1 if watched else controls.schedule.trips_per_test
 
-    def value_of(iterate: _Iterate) -> Array:
-        return -0.5 * _dot(iterate.x, b + iterate.residual) * scale * scale
+    def value_of(iterate: Iterate) -> Array:
+        return -0.5 * dot(iterate.x, b + iterate.residual) * scale * scale
 
     def trip(carry: _Carry, num_steps: Array) -> tuple[_Carry, Report]:
         old, checking = carry.iterate, carry.checking
@@ -105,8 +102,11 @@ def conjugate_gradient(
         limit = pick(checking, 1, jnp.minimum(allowed, 1) if watched else allowed)
         # One step of length 1 along x, from the residual b, gives b - Ax.
         begin = old._replace(residual=pick(checking, b, old.residual), direction=pick(checking, old.x, old.direction))
-        step = functools.partial(_step, product, preconditioner, checking, limit, target, None)
-        new, count, _ = repeat(step, _is_active, (begin, jnp.zeros_like(limit), limit > 0), trips)
+
+        def step(loop: Loop) -> Loop:
+            return recur(preconditioner, checking, limit, target, loop, product(loop[0].direction))
+
+        new, count, _ = repeat(step, is_active, (begin, jnp.zeros_like(limit), limit > 0), trips)
         new = new._replace(x=pick(checking, old.x, new.x))
         broke_down = (new.weighted <= 0) & (new.squared > 0)
         indefinite = checking & (broke_down | (old.weighted < 0))
@@ -135,100 +135,60 @@ def conjugate_gradient(
 
     if start is None and preconditioner is None and not watched:
         # From zero the residual is b, with no need to check.
-        iterate, checking = _Iterate(jnp.zeros_like(b), b, b, b_squared, b_squared), no
+        iterate, checking = Iterate(jnp.zeros_like(b), b, b, b_squared, b_squared), no
     else:
         x, residual, direction, weighted = start or blank_state(jnp.zeros_like(b))
-        iterate = _Iterate(pick(b_squared == 0, 0, x / scale), residual, direction, _dot(residual, residual), weighted)
+        iterate = Iterate(pick(b_squared == 0, 0, x / scale), residual, direction, dot(residual, residual), weighted)
         checking = ~no
     carry = _Carry(iterate, checking, zero + jnp.inf, no.astype(np.int32))
     carry, result = drive(trip, carry, controls.testing_each_trip(), b, zero)
     x = carry.iterate.x * scale
-    status = pick(jnp.isfinite(largest(x)), result.status, np.int32(Status.NONFINITE))
+    status = pick(is_finite(x), result.status, np.int32(Status.NONFINITE))
     # After a breakdown the state is left blank, so that a later solve can resume from x alone.
     kept = CGState(x, carry.iterate.residual, carry.iterate.direction, carry.iterate.weighted)
     state = select(kept.weighted > 0, kept, blank_state(x))
     return dataclasses.replace(result, x=x, status=status, state=state)
 
 
-class Truncated(NamedTuple):
-    x: Array
-    solved: Array  # the residual met the tolerance inside the region
-    curvature: Array  # x'Ax
-    num_products: Array
-
-
-def truncated_cg(product: Linear, b: Array, radius: Array, tol: Array, limit: int, trips: int) -> Truncated:
-    """Lower `x'Ax / 2 - b'x` from zero within `|x| <= radius`, which may be infinite. A need not be definite.
-
-    It stops at `tol`, at the boundary, or on curvature that is not positive. It follows that to the boundary or,
-    with none, as far as if the curvature had the other sign. Derivatives are those of the steps taken.
-    """
-    scale = _power_of_two(largest(lax.stop_gradient(b)))
-    b = b / scale
-    squared = _dot(b, b)
-
-    def step(loop: _Loop) -> _Loop:
-        # A few stiff directions can make up the whole of b, so an early fall of the residual proves little.
-        target = pick(loop[1] < _LEAST_STEPS, epsilon(b.dtype) ** 1.5, tol**2) * squared
-        return _step(product, None, np.False_, limit, target, radius / scale, loop)
-
-    loop = (_Iterate(jnp.zeros_like(b), b, b, squared, squared), jnp.int32(0), squared > 0)
-    iterate, count, _ = repeat_at_most(limit, step, _is_active, loop, trips)
-    solved = (iterate.weighted >= 0) & (iterate.squared <= tol**2 * squared)
-    return Truncated(iterate.x * scale, solved, _dot(iterate.x, b - iterate.residual) * scale * scale, count)
-
-
-def _is_active(loop: _Loop) -> Array:
+def is_active(loop: Any) -> Array:
     return loop[2]
 
 
-def _step(
-    product: Linear,
+def recur(
     preconditioner: Linear | None,
     checking: Any,
     limit: Any,
     target: Array,
-    radius: Array | None,
-    loop: _Loop,
-) -> _Loop:
-    """One step. A system that has stopped gets neutral coefficients, which costs less than selecting vectors."""
+    loop: Loop,
+    image: Array,
+    last: tuple[Array, Array] | None = None,
+) -> Loop:
+    """One step, given the `image` of the direction. `last` says whether to end with a step of a given length.
+
+    A system that has stopped gets neutral coefficients, which costs less than selecting whole vectors.
+    """
     (x, residual, direction, squared, weighted), count, active = loop
-    image = product(direction)
-    curvature = _dot(direction, image)
-    ends = active & ~checking & (curvature <= 0) & (squared > 0)
+    curvature = dot(direction, image)
+    ends = active & (~checking & (curvature <= 0) & (squared > 0) if last is None else last[0])
     moves = active & ~ends
-    length = pick(moves, pick(checking, 1, ratio(weighted, curvature)), 0)
-    if radius is not None:
-        edge = _to_boundary(x, direction, radius)
-        leaves = active & (ends | ((radius < jnp.inf) & (length >= edge)))
-        edge = pick(radius < jnp.inf, edge, ratio(weighted, -curvature))
-        ends, moves, length = ends | leaves, moves & ~leaves, pick(leaves, edge, length)
+    length = pick(moves, pick(checking, 1, ratio(weighted, curvature)), 0 if last is None else pick(ends, last[1], 0))
     x, residual = x + length * direction, residual - length * image
-    squared = _dot(residual, residual)
+    squared = dot(residual, residual)
     search = preconditioner(residual) if preconditioner else residual
-    new_weighted = _dot(residual, search) if preconditioner else squared
+    new_weighted = dot(residual, search) if preconditioner else squared
     momentum = pick(moves, pick(checking, 0, ratio(new_weighted, weighted)), 1)
     direction = moves.astype(x.dtype) * search + momentum * direction
     weighted = pick(moves, new_weighted, pick(ends, -1, weighted))
     count = count + moves
     active = moves & (squared > target) & (weighted > 0) & (count < limit)
-    return _Iterate(x, residual, direction, squared, weighted), count, active
+    return Iterate(x, residual, direction, squared, weighted), count, active
 
 
-def _to_boundary(x: Array, direction: Array, radius: Array) -> Array:
-    """The length along `direction` at which `|x|` reaches `radius`. It means nothing if that is infinite."""
-    radius = pick(radius < jnp.inf, radius, 1)
-    x = x / radius
-    along, room = _dot(x, direction), 1 - _dot(x, x)
-    square = along * along + room * _dot(direction, direction)
-    return radius * room / (along + jnp.sqrt(pick(square > 0, square, 1)))
-
-
-def _dot(a: Array, b: Array) -> Array:
+def dot(a: Array, b: Array) -> Array:
     return einsum("i,i", a, b) if a.ndim == 1 else jnp.sum(a * b, axis=0)
 
 
-def _power_of_two(size: Array) -> Array:
+def power_of_two(size: Array) -> Array:
     """The largest power of two that does not exceed `size`, and 1 for zero."""
     info = jnp.finfo(size.dtype)
     bits = lax.bitcast_convert_type(size, np.dtype(f"uint{info.bits}"))

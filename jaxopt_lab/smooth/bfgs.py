@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import largest, pick, ratio
+from jaxopt_lab.core.arrays import largest, pick, ratio, static
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.smooth.objective import Objective, Point
@@ -22,14 +22,20 @@ class BFGS(LineSearchSolver):
 
         H <- (I - s y' / s'y) H (I - y s' / s'y) + s s' / s'y.
 
+    Args:
+        self_scaling: First multiply H by `sqrt(s'y / y'Hy)`, kept within 1 and 10. The plain update is slow to
+            correct an H that is too small.
+
     Example:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(jl.minimize(lambda x: jnp.sum(jnp.cosh(x - 2)), jnp.zeros(2), jl.BFGS()).x.round(3))
         [2. 2.]
 
     Reference:
-        Nocedal and Wright (2006), Numerical Optimization, section 6.1.
+        Nocedal and Wright (2006), Numerical Optimization, section 6.1; Al-Baali (1998) for the scaling.
     """
+
+    self_scaling: bool = static(True)
 
     def blank_memory(self, x: Array) -> Array:
         require_dense_size(self, len(x))
@@ -49,7 +55,12 @@ class BFGS(LineSearchSolver):
         inverse_curvature = ratio(1, jnp.sum(step * change))
         unit = ratio(change, largest(change))
         start = pick(memory[0, 0] == 0, ratio(jnp.sum(step * unit), jnp.sum(change * unit)), 0)
-        image = einsum("ij,j->i", memory, change) + start * change
+        image = self.inverse_hessian(memory, change)
+        if self.self_scaling:
+            shortfall = ratio(1, jnp.sum(change * image) * inverse_curvature, 1)
+            growth = jnp.sqrt(jnp.clip(shortfall, 1, 100))
+            memory, image = growth * memory, growth * image
+        image += start * change
         stretch = jnp.sum(change * image) * inverse_curvature
         half = ((1 + stretch) / 2 * step - image) * inverse_curvature
         return memory + start * jnp.eye(len(step), dtype=step.dtype) + (step[:, None] * half + half[:, None] * step)

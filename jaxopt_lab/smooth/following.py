@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import largest, norm, pick, ratio, select
+from jaxopt_lab.core.arrays import is_finite, largest, norm, pick, ratio, select
 from jaxopt_lab.core.loop import RUNNING, Controls, Report, drive, first_failure, repeat
 from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.core.staging import Staged
@@ -154,10 +154,10 @@ def follow(
         return _Carry(np.False_, walk, trigger, estimated, measured), report
 
     zeros, count, one = jnp.zeros_like(start.x), jnp.int32(0), jnp.ones_like(first.value)
-    slope = largest(objective.on_face(first).masked(first.gradient))
-    failure = first_failure((~jnp.isfinite(first.value + slope), Status.NONFINITE))
+    gradient = objective.on_face(first).masked(first.gradient)
+    failure = first_failure((~(jnp.isfinite(first.value) & is_finite(gradient)), Status.NONFINITE))
     reach = optimality.extended(zeros, start.x)
-    records = (estimate(first, 0 * one, reach), first.value, slope, count, count)
+    records = (estimate(first, 0 * one, reach), first.value, largest(gradient), count, count)
     walk = _Walk(first, start.memory, zeros, first, reach, *records, failure, count, count)
     carry, result = drive(trip, _Carry(np.True_, walk, tol, one, one), controls.testing_each_trip(), start.x, one)
     best, last = carry.walk.best, SmoothState(carry.walk.point.x, carry.walk.memory)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import largest, pick, static
+from jaxopt_lab.core.arrays import is_finite, largest, norm, pick, static
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import when
@@ -69,19 +69,24 @@ def downhill_step(hessian: Array, point: Point, eps: float, wanted: Array, sched
     gradient = scale * point.gradient
     root = inverse_cholesky(hessian, schedule)
     # A pivot at rounding level says nothing, and its inverse would swamp the step.
-    definite = jnp.max(root * root) < 1 / eps
+    definite = jnp.all(root * root < 1 / (16 * len(hessian) * eps))
     root = pick(definite, root, 0)
     plain = -einsum("i,ij->j", einsum("ij,j->i", root, gradient), root)
     radius = first_radius(point.x, eps) / scale
-    step = scale * when(wanted & ~definite, lambda: _modified_step(hessian, gradient, radius, eps), plain)
-    return pick(jnp.isfinite(largest(step)), step, -first_scale(point) * point.gradient)
+    blur = eps * (norm(point.x / scale) + jnp.sqrt(jnp.abs(point.value)))
+    step = scale * when(wanted & ~definite, lambda: _modified_step(hessian, gradient, blur, radius, eps), plain)
+    return pick(is_finite(step), step, -first_scale(point) * point.gradient)
 
 
-def _modified_step(hessian: Array, gradient: Array, radius: Array, eps: float) -> Array:
+def _modified_step(hessian: Array, gradient: Array, blur: Array, radius: Array, eps: float) -> Array:
+    """`blur` is the rounding in the gradient."""
     values, vectors = jnp.linalg.eigh(hessian)
     slopes = einsum("i,ij->j", gradient, vectors)
     noise = len(values) * eps * largest(values)
     lengths = jnp.abs(slopes) / jnp.maximum(jnp.abs(values), noise)
+    # Where the Hessian is singular, rounding would otherwise be divided by rounding.
+    rounding = 4 * (blur * largest(values) + eps * largest(slopes))
+    lengths = pick((jnp.abs(values) < 4 * noise) & (jnp.abs(slopes) < rounding), 0, lengths)
     escape = pick(values[0] < -(eps**0.5) * largest(values), 1 / largest(vectors[:, 0] / radius), 0)
     lengths = lengths.at[0].max(escape)
     return einsum("ij,j->i", vectors, pick(slopes > 0, -lengths, lengths))

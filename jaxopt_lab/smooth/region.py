@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import largest, norm, pick, ratio, select
+from jaxopt_lab.core.arrays import is_finite, largest, norm, pick, ratio, select
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.linear.recurrence import truncated_cg
+from jaxopt_lab.linear.truncated import truncated_cg
 from jaxopt_lab.smooth.objective import Objective, Point
 from jaxopt_lab.smooth.searching import Move, Proposal, first_scale
 
@@ -42,9 +42,9 @@ def step_within(
 
     found = truncated_cg(scaled, -scale * point.gradient, radius, tol, limit, schedule.trips_per_test)
     # With no radius and no curvature, CG has nothing to go by.
-    empty = (largest(found.x) == 0) | ~jnp.isfinite(largest(found.x))
+    empty = (largest(found.x) == 0) | ~is_finite(found.x)
     step = pick(empty, -first_scale(point) * point.gradient, scale * found.x)
-    return Proposal(step, found.solved, pick(empty, 0, found.curvature), found.num_products + ~found.solved)
+    return Proposal(step, found.whole, pick(empty, 0, found.curvature), found.num_products)
 
 
 def resized(region: Region, move: Move) -> Region:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, cast_like, largest, pick, select
+from jaxopt_lab.core.arrays import PyTree, cast_like, is_finite, pick, select
 from jaxopt_lab.core.inputs import at_least_single
 from jaxopt_lab.core.staging import hold_functions
 from jaxopt_lab.smooth.bounds import Box
@@ -60,7 +60,7 @@ class Rule(Solver):
         def try_half(loop: Any) -> Any:
             length = loop[1] / 2
             trial = objective.quickly_at(objective.clip(point.x + length * step))
-            finite = jnp.isfinite(trial.value) & jnp.isfinite(largest(objective.on_face(trial).masked(trial.gradient)))
+            finite = jnp.isfinite(trial.value) & is_finite(objective.on_face(trial).masked(trial.gradient))
             return trial, length, loop[2] + 1, ~finite
 
         loop = (point, jnp.full_like(point.value, 2), jnp.int32(0), jnp.array(True))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import Layout, PyTree, largest, pick, ratio, select
+from jaxopt_lab.core.arrays import Layout, PyTree, is_finite, largest, norm, pick, ratio, select
 from jaxopt_lab.core.implicit import constant, split_varied
 from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.core.tiles import when
@@ -103,8 +103,7 @@ class LineSearchSolver(Solver):
         """`steering` stands in for the gradient when the direction is chosen."""
         steered = point if steering is None else point._replace(gradient=steering)
         proposal = propose(self, memory, objective, steered, jnp.array(True), current_schedule())
-        size = largest(proposal.step)
-        usable = jnp.isfinite(point.value + size) & (size > 0)
+        usable = jnp.isfinite(point.value) & is_finite(proposal.step) & jnp.any(proposal.step != 0)
         direction = pick(usable, proposal.step, 0)
         length, trial, count = _search(self.acceptance, *constant((objective, point, direction)), usable)
         moved = length > 0
@@ -137,7 +136,7 @@ def require_dense_size(solver: Solver, size: int, instead: str = "LBFGS") -> Non
 
 def first_scale(point: Point) -> Array:
     """A multiple of the gradient to try while nothing is known of the curvature."""
-    return ratio(jnp.maximum(1, largest(point.x) / 64), largest(point.gradient))
+    return ratio(jnp.maximum(1, largest(point.x) / 64), norm(point.gradient))
 
 
 def propose(

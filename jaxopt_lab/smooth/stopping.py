@@ -42,6 +42,7 @@ class Course(NamedTuple):
     decrease: Array  # that is thought to remain
     idle: Array  # steps without progress
     rounds: Array  # of the present probe
+    max_rounds: Array  # of the sweep
     probes: Array
     record_value: Array
     record_decrease: Array
@@ -72,7 +73,9 @@ def first_course(x: Array) -> Course:
     zero, count, no = jnp.zeros((), x.dtype), jnp.zeros((), np.int32), jnp.zeros((), bool)
     never = zero + np.inf
     records = (never, zero, no, never, no, -never)
-    return Course(count + SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, count, *records, blank_sweep(x))
+    return Course(
+        count + SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, count, count, *records, blank_sweep(x)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,21 +138,22 @@ class Judge:
         # What f would change by if each coordinate changed by its own size.
         energy = jnp.sum(ratio(point.x, diagonal) * point.x)
         noise = _NOISE_MARGIN * (self._noise(scene) + 64 * eps * eps * energy)
+        noise += line_search.NEGLIGIBLE * jnp.abs(point.value)
         futile = course.stuck & ~(point.value < course.stuck_value - noise)
         if self.by_gradient:
             passed = error <= self.controls.tol
         else:
-            at_floor = futile & (decrease <= noise + line_search.NEGLIGIBLE * jnp.abs(point.value))
+            at_floor = futile & (decrease <= noise)
             lenient = optimality.relative_decrease(decrease, jnp.abs(point.value) + energy)
             error = jnp.maximum(error, pick(course.stuck, 0, course.error))
             error = pick(at_floor, jnp.minimum(error, lenient), error)
             passed = measured & (error <= pick(at_floor, self.controls.floor_tol, self.controls.tol))
         again = scene.finite & (course.rounds < _AUDIT_ROUNDS) & ~(measured & (futile | reading.balanced))
-        suspect = _may_be_saddle(scene) if self.by_gradient else self._may_hide_more(course, scene)
+        rounds = self._sweep_rounds(course, scene)
         sweep, first_offset = begin_sweep(
-            scene.face, point.x, jnp.sqrt(diagonal * (energy + jnp.abs(point.value))), noise
+            scene.face, point.x, jnp.sqrt(diagonal * (energy + jnp.abs(point.value))), noise + 2 * decrease
         )
-        mode = pick(passed, pick(suspect, SWEEP, END), pick(again, AUDIT, pick(futile, END, SEARCH)))
+        mode = pick(passed, pick(rounds > 0, SWEEP, END), pick(again, AUDIT, pick(futile, END, SEARCH)))
         mode = pick(course.probes >= _MAX_PROBES, END, pick(found, SEARCH, mode))
         following = course._replace(
             mode=mode,
@@ -157,7 +161,9 @@ class Judge:
             sweep=sweep,
             in_x=in_x,
             error=pick(mode == AUDIT, course.error, error),
+            decrease=pick(mode == SWEEP, decrease, course.decrease),
             rounds=pick(mode == AUDIT, course.rounds + 1, 0),
+            max_rounds=rounds,
             probes=course.probes + 1,
             record_decrease=pick(course.stuck, decrease, course.record_decrease),
             stuck_value=pick((mode == SEARCH) & course.stuck, point.value, course.stuck_value),
@@ -169,6 +175,8 @@ class Judge:
         point, trial = scene.point, scene.trial
         # The slopes must agree, or a value lowered by rounding would draw the run off its minimum.
         found = self._found_lower(scene) & (jnp.sum((point.gradient + trial.gradient) * course.direction) < 0)
+        # A fall that the audit has already allowed for is no news.
+        found &= point.value - trial.value > 2 * course.decrease
 
         def matters(step: Array) -> Array:
             return (self._estimate(scene, -step)[2] > self.controls.tol) & (not self.by_gradient)
@@ -176,8 +184,7 @@ class Judge:
         sweep, offset, finished = advance_sweep(
             course.sweep, point, trial, course.direction, inverse_hessian, matters, self.eps
         )
-        limit = jnp.minimum(4 * len(offset) + 8, _SWEEP_ROUNDS + scene.num_steps // 4)
-        passed = ~found & (finished | (course.rounds >= limit))
+        passed = ~found & (finished | (course.rounds >= course.max_rounds))
         following = course._replace(
             mode=pick(found, SEARCH, pick(passed, END, SWEEP)),
             direction=pick(found, course.direction, _inside(scene, offset)),
@@ -190,15 +197,17 @@ class Judge:
         )
         return following, jnp.zeros_like(offset)
 
-    def _may_hide_more(self, course: Course, scene: Scene) -> Array:
-        """Whether a sweep is called for, or is cheap beside the run."""
+    def _sweep_rounds(self, course: Course, scene: Scene) -> Array:
+        """Many where there is cause for doubt, a few where they are cheap beside an accurate run, or none."""
         point, size = scene.point, jnp.abs(scene.point.value)
         # For a convex function this bounds the fall, if the minimum is no further off than x is from zero.
-        room = jnp.sum(jnp.abs(point.gradient * point.x)) > 100 * optimality.default_tol(self.eps) * size
+        room = jnp.sum(jnp.abs(point.gradient * point.x)) > 100 * self.controls.tol * size
         # A run that began near its end has explored little.
         warm = course.first_value - point.value <= self.eps**0.5 * size
-        cheap = len(point.x) <= 16 + 2 * scene.num_steps
-        return _may_be_saddle(scene) | room | warm | cheap | (course.stuck_value < jnp.inf)
+        doubt = _may_be_saddle(scene) | ((room | warm | (course.stuck_value < jnp.inf)) & (not self.by_gradient))
+        cheap = (len(point.x) <= 16 + 2 * scene.num_steps) & (self.controls.tol <= 1e-3) & (not self.by_gradient)
+        rounds = pick(doubt, np.int32(_SWEEP_ROUNDS), _SWEEP_ROUNDS // 4) + scene.num_steps // 8
+        return pick(doubt | cheap, jnp.minimum(rounds, 4 * len(point.x) + 8), 0)
 
     def _estimate(self, scene: Scene, step: Array) -> tuple[Array, Array, Array]:
         """The relative size of `step`, the decrease that it promises, and the error if it is what remains."""
@@ -216,7 +225,9 @@ class Judge:
     def _found_lower(self, scene: Scene) -> Array:
         point, trial = scene.point, scene.trial
         elsewhere = optimality.relative_step(point.x, trial.x - point.x, scene.reach, self.eps) > self.eps / 4
-        return scene.finite & elsewhere & (trial.value < point.value - 2 * self._noise(scene))
+        # A line search may let the value rise by a negligible part, and finding that again would never end.
+        margin = 2 * (self._noise(scene) + line_search.NEGLIGIBLE * jnp.abs(point.value))
+        return scene.finite & elsewhere & (trial.value < point.value - margin)
 
     def _noise(self, scene: Scene) -> Array:
         """The change of f that does not count as one."""

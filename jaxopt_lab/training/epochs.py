@@ -158,7 +158,9 @@ def train_in_memory(
         # Counted afresh, these are the same for all runs of a sweep that are still going. So those share their batches.
         position = pick(done == 0, start.state.position, 0)
         left = start.steps_left - (done * batches + position - start.state.position)
-        counted = run._replace(state=run.state._replace(epoch=start.state.epoch + done, position=position), steps_left=left)
+        counted = run._replace(
+            state=run.state._replace(epoch=start.state.epoch + done, position=position), steps_left=left
+        )
         run, entry = when(run.going, lambda: epoch(counted), (run, unfilled(epoch.program.output[1])))
         if bar:
             bar.show(run.num_epochs, jnp.int32(epochs), entry.value, done + 1 < epochs)
