@@ -12,6 +12,7 @@ from jaxopt_lab.core.arrays import Layout, PyTree
 from jaxopt_lab.core.dataset import sum_over_batches
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule, current_schedule
+from jaxopt_lab.core.sharding import placed_by_compiler
 from jaxopt_lab.core.staging import byte_size, hold_functions, stage
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.smooth.newton import downhill_step
@@ -96,5 +97,5 @@ class BHHH(LineSearchSolver):
         return Proposal(when(wanted, compute, jnp.zeros_like(point.x)))
 
 
-def outer_product_of(x: PyTree, likelihood: LogLikelihood, *args: Any) -> Array:
-    return likelihood.outer_product(x, *args)
+def outer_product_of(x: PyTree, likelihood: LogLikelihood, data: PyTree, *args: Any) -> Array:
+    return placed_by_compiler(lambda x, data: likelihood.outer_product(x, data, *args))(x, data)

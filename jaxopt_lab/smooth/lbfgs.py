@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxopt_lab.core.arrays import largest, pick, ratio, static
 from jaxopt_lab.core.inputs import require_count
@@ -13,6 +13,8 @@ from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.smooth.objective import Objective, Point
 from jaxopt_lab.smooth.searching import LineSearchSolver, Move, Proposal, first_scale
+
+_LONG = 1024
 
 
 class LBFGSMemory(NamedTuple):
@@ -76,15 +78,16 @@ class LBFGS(LineSearchSolver):
     def learn(self, memory: LBFGSMemory, move: Move) -> LBFGSMemory:
         step, change, valid = move.curving_up()
         steps, changes, coupling, diagonal, slot = memory
-        scale = jax.lax.rsqrt(pick(valid, jnp.sum(step * change), 1))
+        scale = lax.rsqrt(pick(valid, jnp.sum(step * change), 1))
         step, change = step * scale, change * scale
         here = (jnp.arange(self.memory) == slot) & valid
         # Dropping the oldest pair from a triangular inverse only removes its row and column.
         coupling = pick(here[:, None] | here, 0, coupling)
+        steps, changes = (_with_row(rows, slot, row, valid) for rows, row in ((steps, step), (changes, change)))
         column = here - _apply(coupling, _apply(steps, change))
         return LBFGSMemory(
-            pick(here[:, None], step, steps),
-            pick(here[:, None], change, changes),
+            steps,
+            changes,
             pick(here, column[:, None], coupling),
             pick(valid, _learn_diagonal(diagonal, step, change), diagonal),
             pick(valid, (slot + 1) % self.memory, slot),
@@ -92,6 +95,14 @@ class LBFGS(LineSearchSolver):
 
     def restart(self, memory: LBFGSMemory, diagonal: Array, due: Array) -> LBFGSMemory:
         return memory._replace(coupling=pick(due, 0, memory.coupling), diagonal=pick(due, diagonal, memory.diagonal))
+
+
+def _with_row(rows: Array, slot: Array, row: Array, valid: Array) -> Array:
+    # Writing in place spares a pass over long rows. In a batch of short ones it would be a slow scatter.
+    if len(row) > _LONG:
+        row = pick(valid, row, lax.dynamic_index_in_dim(rows, slot, keepdims=False))
+        return lax.dynamic_update_index_in_dim(rows, row, slot, 0)
+    return pick(((jnp.arange(len(rows)) == slot) & valid)[:, None], row, rows)
 
 
 def _apply(matrix: Array, vector: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, cast_like, is_finite, pick, select
+from jaxopt_lab.core.arrays import PyTree, cast_like, is_finite, pick, zeros_like
 from jaxopt_lab.core.inputs import at_least_single
 from jaxopt_lab.core.staging import hold_functions
 from jaxopt_lab.smooth.bounds import Box
@@ -63,11 +63,10 @@ class Rule(Solver):
             finite = jnp.isfinite(trial.value) & is_finite(objective.on_face(trial).masked(trial.gradient))
             return trial, length, loop[2] + 1, ~finite
 
-        loop = (point, jnp.full_like(point.value, 2), jnp.int32(0), jnp.array(True))
+        loop = (zeros_like(point), jnp.full_like(point.value, 2), jnp.int32(0), jnp.array(True))
         trial, length, count, failed = lax.while_loop(lambda loop: loop[3] & (loop[2] < _MAX_HALVINGS), try_half, loop)
         lost = pick(trial.x == point.x + step, step - (trial.x - point.x), 0)
-        new = select(failed, point, trial)
-        return Stride(new, memory._replace(moments=moments), lost, pick(failed, 0, length), count)
+        return Stride(trial, memory._replace(moments=moments), lost, pick(failed, 0, length), count)
 
     def advance(
         self, objective: Objective, box: Box | None, state: SmoothState, weight: float = 1

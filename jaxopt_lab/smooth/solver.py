@@ -74,7 +74,7 @@ class Solver(abc.ABC):
 
     @abc.abstractmethod
     def stride(self, objective: Objective, point: Point, memory: Any, remainder: Array) -> Stride:
-        """One iteration for a driver, which ends on a finite point."""
+        """One iteration for a driver. Its length is zero if it found no point to accept."""
 
     @abc.abstractmethod
     def advance(

@@ -138,7 +138,8 @@ class Judge:
         # What f would change by if each coordinate changed by its own size.
         energy = jnp.sum(ratio(point.x, diagonal) * point.x)
         noise = _NOISE_MARGIN * (self._noise(scene) + 64 * eps * eps * energy)
-        noise += line_search.NEGLIGIBLE * jnp.abs(point.value)
+        # The last term is the rounding in a sum of squares of differences.
+        noise += line_search.NEGLIGIBLE * jnp.abs(point.value) + eps * jnp.sqrt(energy) * jnp.sqrt(jnp.abs(point.value))
         futile = course.stuck & ~(point.value < course.stuck_value - noise)
         if self.by_gradient:
             passed = error <= self.controls.tol

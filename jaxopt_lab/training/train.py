@@ -22,6 +22,7 @@ from jaxopt_lab.core.inputs import (
     restored,
 )
 from jaxopt_lab.core.loop import as_limit, non_negative
+from jaxopt_lab.core.sharding import placed_by_compiler
 from jaxopt_lab.core.staging import Fixed, call_compiled
 from jaxopt_lab.smooth.bounds import Box
 from jaxopt_lab.smooth.frozen import Partition
@@ -158,5 +159,8 @@ def _begin(inputs: Any, task: Task, keeps_best: bool) -> Run:
 
 
 def _train(inputs: Any, task: Task, keeps_best: bool, options: Fixed) -> TrainResult:
-    start, data, validation = inputs
-    return train_in_memory(task, _begin(start, task, keeps_best), data, validation, *options.value)
+    @placed_by_compiler
+    def run(start: Any, data: PyTree, validation: PyTree) -> TrainResult:
+        return train_in_memory(task, _begin(start, task, keeps_best), data, validation, *options.value)
+
+    return run(*inputs)
