@@ -114,6 +114,8 @@ class _PlainOptaxRule(OptaxRule):
 
 def as_solver(solver: Any) -> Solver:
     """What does the work for the user's `solver`."""
+    if isinstance(solver, optax.MultiSteps):
+        solver = optax.GradientTransformationExtraArgs(solver.init, solver.update)
     if isinstance(solver, optax.GradientTransformation):
         return (OptaxRule if isinstance(solver, optax.GradientTransformationExtraArgs) else _PlainOptaxRule)(*solver)
     if not isinstance(solver, Solver):
