@@ -210,12 +210,17 @@ def shifted_rosenbrocks(x):
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_standard_problems_end_where_gauss_newton_finds_nothing_lower(name, x64):
-    residual, start, _ = PROBLEMS[name]
+    residual, start, minimum = PROBLEMS[name]
 
     def f(x):
         return jnp.sum(residual(x) ** 2)
 
     jitted, jacobian = jax.jit(residual), jax.jit(jax.jacfwd(residual))
+    if name not in ("freudenstein_roth-2", "trigonometric-10"):  # whose standard starts lead to other minima
+        fitted = scipy.optimize.least_squares(
+            jitted, start, jacobian, ftol=1e-14, xtol=1e-14, gtol=1e-14, max_nfev=3000
+        )
+        assert_close(2 * fitted.cost, minimum, rtol=1e-5, atol=1e-15)
     for solver in (jl.BFGS(), jl.LBFGS()):
         for factor in (1, 10):
             result = jl.minimize(f, factor * start, solver)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import robustness
 from benchmarks.measure import in_subprocess
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +22,25 @@ def test_quickstart(capsys):
     runpy.run_path(str(ROOT / "examples" / "quickstart.py"))
     shown = capsys.readouterr().out
     assert "10000 CONVERGED" in shown and "[5.0, 1.0]" in shown and "x = 2.000, y = 4.000" in shown
+
+
+def test_the_example_of_known_answers(capsys):
+    runpy.run_path(str(ROOT / "examples" / "known_answers.py"))
+    shown = capsys.readouterr().out
+    misses = [float(miss) for miss in re.findall(r"off by (\S+)", shown)]
+    assert len(misses) == 4 and max(misses) < 1e-6
+    assert "DEGENERATE SADDLE SADDLE DEGENERATE" in shown
+
+
+def test_the_robustness_benchmark_tells_a_false_success(x64, tmp_path):
+    def lazy(f, start, bounds):
+        return robustness.Answer(start, True, 1)
+
+    rows = list(robustness.run_problem("rosenbrock-2", {"ours": robustness.ours, "lazy": lazy}))
+    assert "| ours | yes | 3 of 3 | 0 | 0 |" in robustness.table(rows)
+    assert "| lazy | no | 0 of 3 | 3 | 0 |" in robustness.table(rows)
+    robustness.plot_profiles(rows, tmp_path / "profiles.png")
+    assert (tmp_path / "profiles.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from helpers import assert_close, assert_trees_close, rosenbrock
@@ -23,3 +24,36 @@ def test_format_1_resumes(name, x64):
     state = pickle.loads((Path(__file__).parent / "stored" / "format-1.pickle").read_bytes())[name]
     assert_trees_close(RUNS[name](state=state, max_steps=0).x, state.x)
     assert_close(RUNS[name](state=state).check().value, RUNS[name]().value, atol=1e-9)
+
+
+SOLVERS = {
+    "region": jl.TrustRegion(),
+    "sr1": jl.SR1(),
+    "conjugate": jl.NonlinearCG(),
+    "adam": jl.Adam(0.05),
+    "momentum": jl.Momentum(1e-3),
+}
+
+
+def trained(**options):
+    def loss(w, rows):
+        return ((w - rows) ** 2).mean()
+
+    options |= {"batch_size": 4, "key": jax.random.key(0), "validation": ROWS, "patience": 5}
+    return jl.train(loss, 0.0, ROWS, jl.Adam(0.1), **options)
+
+
+@pytest.fixture
+def later_layouts(x64):
+    """Each solver's state after five steps on Rosenbrock's function, and `trained` after eight."""
+    return pickle.loads((Path(__file__).parent / "stored" / "format-1-smooth.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_the_other_solvers_resume(name, later_layouts):
+    result = jl.minimize(rosenbrock, [-1.2, 1], SOLVERS[name], state=later_layouts[name]).check()
+    assert_close(result.x, [1, 1], atol=1e-7)
+
+
+def test_training_resumes(later_layouts):
+    assert_close(trained(epochs=2, state=later_layouts["train"]).state.x, trained(epochs=3).state.x, rtol=1e-12)

@@ -187,6 +187,18 @@ def test_a_stream_equals_the_same_batches_in_memory():
         )
 
 
+def test_a_loader_may_reuse_its_buffer():
+    def refilled():
+        buffer = np.empty(2**16, np.float32)
+        for number in range(20):
+            buffer[:] = number
+            yield buffer
+        buffer[:] = -1
+
+    result = jl.train(to_mean, 0.0, refilled(), jl.GradientDescent(0.5), epochs=1)
+    assert_close([result.x, result.value, result.history.value[0]], [19, 0, 19 / 20], atol=1e-3)
+
+
 def test_an_endless_iterator_is_read_no_further_than_needed():
     numbers = iter(range(100))
     stream = (np.full(2, float(number)) for number in numbers)

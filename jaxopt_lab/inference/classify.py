@@ -36,15 +36,9 @@ class Point(enum.IntEnum):
 
 
 class Classification(NamedTuple):
-    """Attributes:
-    kind: A `Point`. Under `jit` or `vmap` it is an integer array.
-    value: The function at x.
-    error: The estimated relative distance to a stationary point, or under `gtol` the gradient's norm.
-    """
-
-    kind: Any
+    kind: Any  # a Point, or under `jit` or `vmap` an integer array
     value: Array
-    error: Array
+    error: Array  # the estimated relative distance to a stationary point, or under `gtol` the gradient's norm
 
 
 def classify(
@@ -69,21 +63,9 @@ def classify(
         >>> jl.classify(lambda x: x[0] ** 2 - x[1] ** 2, [0, 0]).kind, jl.classify(lambda x: x**3, 0.0).kind
         (<Point.SADDLE: 2>, <Point.DEGENERATE: 3>)
     """
-    if gtol is not None and tol is not None:
-        raise ValueError("Pass either tol or gtol, not both.")
     objective = Objective.of(f, x := as_float_tree("x", x), args, False)
     default = max(1e-5, 3 * objective.eps**0.5)
-    controls = Controls.of(
-        tol if gtol is None else gtol,
-        max_steps,
-        False,
-        False,
-        dtype=objective.layout.dtype,
-        default_tol=default,
-        floor_tol=default,
-        default_steps=10_000,
-        tol_name="tol" if gtol is None else "gtol",
-    )
+    controls = optimality.controls(objective.layout.dtype, (default, default), tol, gtol, max_steps)
     found = _classify(objective, x, controls, gtol is not None)
     return found if is_traced(found.kind) else found._replace(kind=Point(int(found.kind)))
 

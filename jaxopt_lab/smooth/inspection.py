@@ -62,20 +62,17 @@ def inspect_point(objective: Objective, point: Point, past: Past, given: Control
         far = largest(other.x - point.x) > leash * largest(jnp.abs(point.x) + reach)
         return far & (seen > leash**2 * jnp.abs(point.value))
 
-    tol, floor_tol = jnp.array([optimality.default_tol(eps), optimality.floor_tol(eps)], dtype)
-    controls = Controls(
-        *(given.tol, given.tol) if by_gradient else (tol, floor_tol), 200 + past.num_steps, given.schedule
-    )
+    defaults = jnp.array([optimality.default_tol(eps), optimality.floor_tol(eps)], dtype)
+    tol, floor_tol = (given.tol, given.tol) if by_gradient else defaults
+    controls = Controls(tol, floor_tol, 200 + past.num_steps, given.schedule)
     solver = default_solver(len(point.x))
     start = SmoothState(point.x, solver.blank_memory(point.x))
     run = descend(solver, objective, start, controls, by_gradient, reach, strays)
 
     sound, step = run.status == Status.CONVERGED, run.x - point.x
     decrease = jnp.maximum(*falls(run.x, run.value))
-    in_x, in_f = (
-        optimality.relative_step(point.x, step, reach, eps),
-        optimality.relative_decrease(decrease, point.value),
-    )
+    in_x = optimality.relative_step(point.x, step, reach, eps)
+    in_f = optimality.relative_decrease(decrease, point.value)
     error = optimality.combined(in_x, in_f, eps)
     # In an exact fit, a variable that ends at zero is blurred by the others' rounding. Only the run gives it a scale.
     in_run = jnp.maximum(

@@ -97,24 +97,13 @@ def _optimize(
     progress: bool,
     state: SmoothState | None,
 ) -> Result:
-    if gtol is not None and tol is not None:
-        raise ValueError("Pass either tol or gtol, not both.")
     x0 = as_float_tree("x0", x0)
     layout = Layout.of(x0)
     method = default_solver(layout.size) if solver is None else as_solver(solver)
     objective = dataclasses.replace(method.objective(f, x0, args, has_aux), sign=sign)
     box = Box.of(bounds, x0)
-    controls = Controls.of(
-        tol if gtol is None else gtol,
-        max_steps,
-        history,
-        progress,
-        dtype=layout.dtype,
-        default_tol=optimality.default_tol(objective.eps),
-        floor_tol=optimality.floor_tol(objective.eps),
-        default_steps=10_000,
-        tol_name="tol" if gtol is None else "gtol",
-    )
+    defaults = optimality.default_tol(objective.eps), optimality.floor_tol(objective.eps)
+    controls = optimality.controls(layout.dtype, defaults, tol, gtol, max_steps, history, progress)
     work = objective.function.program.work + layout.size**2
     tiny = method.knows_distance and work <= controls.schedule.max_unoptimized_work
     driven = method if method.knows_distance else _Strider.of(method, objective, box, x0)

@@ -6,10 +6,13 @@ first by a large offset in x, and the second by one in f. And each is useless wh
 So a run goes on until their geometric mean is small, or until either falls to rounding level.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core.arrays import largest, pick
+from jaxopt_lab.core.loop import Controls
 
 
 def default_tol(eps: float) -> float:
@@ -18,6 +21,31 @@ def default_tol(eps: float) -> float:
 
 def floor_tol(eps: float) -> float:
     return eps ** (1 / 3)
+
+
+def controls(
+    dtype: Any,
+    defaults: tuple[float, float],
+    tol: Any,
+    gtol: Any,
+    max_steps: Any,
+    history: bool | str = False,
+    progress: bool = False,
+) -> Controls:
+    """Read a call's options. `defaults` are its tolerance, and what passes at the floor of rounding."""
+    if gtol is not None and tol is not None:
+        raise ValueError("Pass either tol or gtol, not both.")
+    return Controls.of(
+        tol if gtol is None else gtol,
+        max_steps,
+        history,
+        progress,
+        dtype=dtype,
+        default_tol=defaults[0],
+        floor_tol=defaults[1],
+        default_steps=10_000,
+        tol_name="tol" if gtol is None else "gtol",
+    )
 
 
 def is_huge(x: Array, value: Array) -> Array:

@@ -105,6 +105,7 @@ class Solver(abc.ABC):
 
 def _step(inputs: tuple[SmoothState, Box | None], solver: Solver, f: Any, args: Any, has_aux: bool) -> Any:
     state, box = inputs
+    # A solver that never compares values has no need of precise products.
     objective = solver.objective(f, state.x, args, has_aux, precise=not solver.wanders)
     new, _, info = solver.advance(objective, box, state._replace(x=box.enter(state.x)) if box else state)
     return new, info

@@ -72,9 +72,11 @@ class Scene(NamedTuple):
 def first_course(x: Array) -> Course:
     zero, count, no = jnp.zeros((), x.dtype), jnp.zeros((), np.int32), jnp.zeros((), bool)
     never = zero + np.inf
-    records = (never, zero, no, never, no, -never)
+    counts = dict.fromkeys(("idle", "rounds", "max_rounds", "probes"), count)
+    sizes = dict.fromkeys(("in_x", "error", "decrease", "record_decrease"), zero)
+    values = {"record_value": never, "stuck_value": never, "first_value": -never}
     return Course(
-        count + SEARCH, jnp.zeros_like(x), zero, zero, zero, count, count, count, count, *records, blank_sweep(x)
+        count + SEARCH, jnp.zeros_like(x), stuck=no, passed=no, sweep=blank_sweep(x), **counts, **sizes, **values
     )
 
 

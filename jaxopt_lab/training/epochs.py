@@ -46,7 +46,7 @@ def num_batches(rows: int, batch_size: int | None) -> int:
     return -(-rows // (batch_size or rows))
 
 
-def sweep(task: Task, run: Run, data: PyTree, first: Any, full_size: int) -> tuple[Run, Totals]:
+def run_batches(task: Task, run: Run, data: PyTree, first: Any, full_size: int) -> tuple[Run, Totals]:
     """Step through the batches of `data` that remain. Its first batch is number `first` of the epoch.
 
     A batch with fewer than `full_size` rows counts for so much less, so that every row has the same weight.
@@ -147,7 +147,7 @@ def train_in_memory(
     start, batches = run, num_batches(rows, task.batch_size)
 
     def one_epoch(before: Run) -> tuple[Run, TrainHistory]:
-        run, seen = sweep(task, before, data, np.int32(0), min(task.batch_size or rows, rows))
+        run, seen = run_batches(task, before, data, np.int32(0), min(task.batch_size or rows, rows))
         validated = None if validation is None else task.measure(run.state, validation)
         whole = run.state.position >= batches
         return close_epoch(task, run, before.state, seen, validated, whole, history)

@@ -1,5 +1,6 @@
 """Training on data that the host hands over a chunk at a time."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -37,7 +38,7 @@ def train_on_stream(
         if not _concrete(run.going):
             break
         before = run.state
-        run, seen, whole = streamer.sweep(run, data, single_pass)
+        run, seen, whole = streamer.run_epoch(run, data, single_pass)
         validated = None if validation is None else streamer.measure(run.state, "validation", validation)
         run, entry = call_compiled(_close, (run, before, seen, validated, np.bool_(whole)), task, history)
         entries.append(jax.device_get(entry))
@@ -45,8 +46,9 @@ def train_on_stream(
             bar.draw(number, epochs, entry.value, number < epochs and run.going)
 
     # What an iterator has handed over is gone, but for its last chunk.
-    rest = streamer.last if single_pass and streamer.last is not None else data
-    final = streamer.measure(_returned_state(run), "data", rest)
+    if single_pass:
+        data = itertools.islice(data, 1) if streamer.last is None else streamer.last
+    final = streamer.measure(_returned_state(run), "data", data)
     entries += [device.unfilled(entry) for entry in entries[:1]] * (epochs - len(entries))
     return _conclude(run, final, jax.tree.map(lambda *rows: np.stack(rows), *entries) if history and entries else None)
 
@@ -57,7 +59,7 @@ class _Streamer:
         self._task = task
         self._staged: dict[Any, Staged] = {}
 
-    def sweep(self, run: Run, data: Any, single_pass: bool) -> tuple[Run, Totals, bool]:
+    def run_epoch(self, run: Run, data: Any, single_pass: bool) -> tuple[Run, Totals, bool]:
         """One epoch, or as much as `max_steps` allows, and whether it was all."""
         position, left = int(_concrete(run.state.position)), int(run.steps_left)
         # A resumed run passes over the chunks that it has had, unless the iterator has moved on by itself.
@@ -68,7 +70,7 @@ class _Streamer:
             if end > position:
                 # Waiting here lets the host read one chunk ahead of the device, and no more.
                 jax.block_until_ready(run.num_steps)
-                run, seen = self._call(_sweep, (run, np.int32(first)), chunk, Fixed(full_size))
+                run, seen = self._call(_run_batches, (run, np.int32(first)), chunk, Fixed(full_size))
                 totals, self.last = seen if totals is None else _add(totals, seen), chunk
                 left, position = left - (end - position), end
                 if left < 0 or (left == 0 and single_pass):
@@ -97,8 +99,12 @@ class _Streamer:
 
 def _chunks(name: str, data: Any) -> Iterator[PyTree]:
     if not is_stream(data):
-        return iter([data])
-    return (as_dataset(f"Each chunk of {name}", chunk) for chunk in (data() if callable(data) else data))
+        yield data
+        return
+    for chunk in data() if callable(data) else data:
+        # A loader may refill its buffer while the device is still reading it.
+        chunk = as_dataset(f"Each chunk of {name}", chunk)
+        yield jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, chunk)
 
 
 def _concrete(value: Any) -> Any:
@@ -107,9 +113,9 @@ def _concrete(value: Any) -> Any:
     return value
 
 
-def _sweep(inputs: Any, task: Task, full_size: Fixed) -> Any:
+def _run_batches(inputs: Any, task: Task, full_size: Fixed) -> Any:
     (run, first), chunk = inputs
-    return device.sweep(task, run, chunk, first, full_size.value)
+    return device.run_batches(task, run, chunk, first, full_size.value)
 
 
 def _measure(inputs: Any, task: Task) -> Totals:

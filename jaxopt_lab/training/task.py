@@ -15,6 +15,7 @@ from jaxopt_lab.smooth.bounds import Box
 from jaxopt_lab.smooth.composite import Composite
 from jaxopt_lab.smooth.frozen import Partition
 from jaxopt_lab.smooth.objective import split_output
+from jaxopt_lab.smooth.rules import Rule
 from jaxopt_lab.smooth.solver import SmoothState, Solver
 from jaxopt_lab.training.result import TrainState
 
@@ -75,7 +76,8 @@ class Task:
             model_state=cast_like(model_state, state.model_state),
             position=state.position + 1,
         )
-        return state, Totals.of(batch, began.value, aux), info.num_evals - self.solver.wanders
+        # A rule's evaluation at the new point goes unused here, so it is never made.
+        return state, Totals.of(batch, began.value, aux), info.num_evals - isinstance(self.solver, Rule)
 
     def measure(self, state: TrainState, data: PyTree) -> Totals:
         def of_batch(batch: PyTree) -> Totals:
