@@ -19,8 +19,9 @@ from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.staging import Program, byte_size, hoisted
 from jaxopt_lab.core.tiles import axes_of, with_batching
 
-_GROUP = 16
-_LEAST_ROWS = 1024
+_BLOCKS = 16
+# Rows for each column. A wider matrix gains nothing.
+_TALL = 32
 
 
 def with_shared_products(f: Callable[[PyTree], PyTree], x: PyTree, schedule: Schedule) -> PyTree:
@@ -46,7 +47,7 @@ def _rewritten_equation(equation: Any, schedule: Schedule) -> Any:
     operands = sorted(equation.invars, key=lambda var: var.aval.ndim)
     vector, matrix = (var.aval for var in operands)
     plain = {vector.dtype, matrix.dtype} == {equation.outvars[0].aval.dtype} and vector.dtype.kind == "f"
-    tall = (vector.ndim, matrix.ndim) == (1, 2) and matrix.shape[0] >= _LEAST_ROWS
+    tall = (vector.ndim, matrix.ndim) == (1, 2) and matrix.shape[0] >= _TALL * matrix.shape[1]
     if not (plain and tall and byte_size(matrix) >= schedule.min_shared_product_bytes):
         return equation
     (call,) = jax.make_jaxpr(_product)(vector, matrix).eqns
@@ -59,13 +60,13 @@ def _product(vector: Array, matrix: Array) -> Array:
     def batched(size: int, mapped: Any, operands: Any) -> Array:
         return jax.vmap(matmul, axes_of(mapped))(*operands)
 
-    return with_batching(_in_groups, batched)((vector, matrix))
+    return with_batching(_in_blocks, batched)((vector, matrix))
 
 
-def _in_groups(operands: tuple[Array, Array]) -> Array:
-    """Summing each group of rows is an elementwise operation, which XLA does share."""
+def _in_blocks(operands: tuple[Array, Array]) -> Array:
+    """Adding up blocks of rows is an elementwise operation, which XLA does share."""
     vector, matrix = operands
-    end = len(vector) // _GROUP * _GROUP
-    weights, rows = vector[:end].reshape(-1, _GROUP, 1), matrix[:end].reshape(-1, _GROUP, matrix.shape[1])
-    sums = functools.reduce(lax.add, (weights[:, i] * rows[:, i] for i in range(_GROUP)))
-    return matmul(jnp.ones_like(sums[:, 0]), sums) + matmul(vector[end:], matrix[end:])
+    size = len(vector) // _BLOCKS
+    end = size * _BLOCKS
+    blocks = (vector[start : start + size, None] * matrix[start : start + size] for start in range(0, end, size))
+    return matmul(jnp.ones(size, vector.dtype), functools.reduce(lax.add, blocks)) + matmul(vector[end:], matrix[end:])

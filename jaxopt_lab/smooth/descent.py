@@ -29,6 +29,7 @@ class _Carry(NamedTuple):
     point: Point
     memory: Any
     note: Array
+    proposed: Any  # the search follows the solver's step, and not a probe
     search: line_search.Search
     course: Course
     reach: Array
@@ -52,17 +53,19 @@ def descend(
     judge = Judge(controls, eps, by_gradient, solver.needs_units and len(x0) <= SMALL)
 
     def trip(carry: _Carry, num_steps: Array) -> tuple[_Carry, Report]:
-        starting, old, memory, note, search, course, reach, noise = carry
+        starting, old, memory, note, proposed, search, course, reach, noise = carry
         trial, outcome = try_length(objective, old, course.direction, search)
         slope = outcome.slope
         finite = jnp.isfinite(trial.value) & jnp.isfinite(slope)
         searching = (course.mode == SEARCH) & ~starting
 
+        # A probe that found a lower value is as short as it can be, so even a trust region must extend it.
+        acceptance = solver.acceptance._replace(backtracks_only=proposed & solver.acceptance.backtracks_only)
         finest = eps / 2 / course.in_x
         rise, falling = trial.value - old.value, searching & finite & (slope < 0)
 
         def advance() -> tuple[line_search.Search, Array, Array, Array]:
-            following, accepted, failed = line_search.advance(search, outcome, finest, solver.acceptance, eps)
+            following, accepted, failed = line_search.advance(search, outcome, finest, acceptance, eps)
             runs_away = falling & (rise < 0) & optimality.is_huge(trial.x, trial.value)
             return following, accepted | runs_away, accepted | runs_away | failed, runs_away
 
@@ -107,12 +110,13 @@ def descend(
             failure=first_failure(*failures),
             evaluations=1 + proposal.num_evals,
         )
-        return _Carry(np.False_, point, memory, pick(going_on, note, proposal.note), search, new, reach, noise), report
+        note, proposed = select(going_on, (note, proposed), (proposal.note, course.mode == SEARCH))
+        return _Carry(np.False_, point, memory, note, proposed, search, new, reach, noise), report
 
     zero = jnp.zeros((), x0.dtype)
     search = line_search.begin(zero, zero)
     reach = jnp.zeros_like(x0) if reach is None else reach
-    carry = _Carry(np.True_, objective.blank(x0), start.memory, zero, search, first_course(x0), reach, zero)
+    carry = _Carry(np.True_, objective.blank(x0), start.memory, zero, np.True_, search, first_course(x0), reach, zero)
     carry, result = drive(trip, carry, controls, x0, zero)
     point = carry.point
     return dataclasses.replace(result, x=point.x, aux=point.aux, state=SmoothState(point.x, carry.memory))

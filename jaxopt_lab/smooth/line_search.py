@@ -37,7 +37,7 @@ class Acceptance(NamedTuple):
     """Which steps a method takes."""
 
     flattening: float = 0.9  # the share of the first slope that may remain
-    backtracks_only: bool = False  # any step that lowers the value enough
+    backtracks_only: Any = False  # any step that lowers the value enough
     takes_any: bool = False  # any step to a finite value
 
 

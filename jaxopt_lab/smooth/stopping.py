@@ -139,9 +139,12 @@ class Judge:
 
         # What f would change by if each coordinate changed by its own size.
         energy = jnp.sum(ratio(point.x, diagonal) * point.x)
-        noise = _NOISE_MARGIN * (self._noise(scene) + 64 * eps * eps * energy)
-        # The last term is the rounding in a sum of squares of differences.
-        noise += line_search.NEGLIGIBLE * jnp.abs(point.value) + eps * jnp.sqrt(energy) * jnp.sqrt(jnp.abs(point.value))
+        # The least fall that would show. The root is the rounding in a sum of squares of differences.
+        floor = _NOISE_MARGIN * (self._noise(scene) + eps * eps * energy) + line_search.NEGLIGIBLE * jnp.abs(
+            point.value
+        )
+        floor += eps * jnp.sqrt(energy) * jnp.sqrt(jnp.abs(point.value))
+        noise = floor + 64 * _NOISE_MARGIN * eps * eps * energy
         futile = course.stuck & ~(point.value < course.stuck_value - noise)
         if self.by_gradient:
             passed = error <= self.controls.tol
@@ -154,7 +157,7 @@ class Judge:
         again = scene.finite & (course.rounds < _AUDIT_ROUNDS) & ~(measured & (futile | reading.balanced))
         rounds = self._sweep_rounds(course, scene)
         sweep, first_offset = begin_sweep(
-            scene.face, point.x, jnp.sqrt(diagonal * (energy + jnp.abs(point.value))), noise + 2 * decrease
+            scene.face, point.x, jnp.sqrt(diagonal * (energy + jnp.abs(point.value))), floor + 2 * decrease
         )
         mode = pick(passed, pick(rounds > 0, SWEEP, END), pick(again, AUDIT, pick(futile, END, SEARCH)))
         mode = pick(course.probes >= _MAX_PROBES, END, pick(found, SEARCH, mode))
