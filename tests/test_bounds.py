@@ -80,6 +80,7 @@ def test_bounds_on_a_pytree(bounds, expected):
     assert_close(np.hstack(jax.tree.leaves(result.x)), expected, rtol=1e-6)
 
 
+@pytest.mark.quick
 def test_scalar_bounds_on_a_list_of_arrays():
     result = jl.minimize(distance, [np.zeros(2), np.zeros(3)], jl.GradientDescent(0.3), bounds=(0, 1)).check()
     assert_trees_close(result.x, [np.ones(2), np.ones(3)])

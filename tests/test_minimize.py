@@ -224,10 +224,11 @@ def test_standard_problems_end_where_gauss_newton_finds_nothing_lower(name, x64)
     for solver in (jl.BFGS(), jl.LBFGS()):
         for factor in (1, 10):
             result = jl.minimize(f, factor * start, solver)
-            if (name, factor) == ("osborne_1-5", 10) and not result.success:
-                continue  # From there the run follows a valley that has no lowest point.
-            polished = scipy.optimize.least_squares(jitted, result.check().x, jacobian, gtol=1e-15)
-            assert result.value <= 2 * polished.cost * (1 + 1e-8) + 1e-18
+            # From there the run follows a valley with no lowest point, whose condition number passes 1 / eps.
+            endless = (name, factor) == ("osborne_1-5", 10)
+            assert result.success or endless
+            polished = scipy.optimize.least_squares(jitted, result.x, jacobian, gtol=1e-15)
+            assert result.value <= 2 * polished.cost * (1 + (1e-5 if endless else 1e-8)) + 1e-18
 
 
 @each_solver

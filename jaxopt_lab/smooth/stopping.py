@@ -157,7 +157,7 @@ class Judge:
         again = scene.finite & (course.rounds < _AUDIT_ROUNDS) & ~(measured & (futile | reading.balanced))
         rounds = self._sweep_rounds(course, scene)
         sweep, first_offset = begin_sweep(
-            scene.face, point.x, jnp.sqrt(diagonal * (energy + jnp.abs(point.value))), floor + 2 * decrease
+            scene.face, point.x, jnp.sqrt(diagonal * (energy + jnp.abs(point.value))), floor
         )
         mode = pick(passed, pick(rounds > 0, SWEEP, END), pick(again, AUDIT, pick(futile, END, SEARCH)))
         mode = pick(course.probes >= _MAX_PROBES, END, pick(found, SEARCH, mode))
@@ -188,7 +188,7 @@ class Judge:
             return (self._estimate(scene, -step)[2] > self.controls.tol) & (not self.by_gradient)
 
         sweep, offset, finished = advance_sweep(
-            course.sweep, point, trial, course.direction, inverse_hessian, matters, self.eps
+            course.sweep, point, trial, course.direction, 2 * course.decrease, inverse_hessian, matters, self.eps
         )
         passed = ~found & (finished | (course.rounds >= course.max_rounds))
         following = course._replace(

@@ -55,13 +55,15 @@ def advance_sweep(
     point: Point,
     trial: Point,
     offset: Array,
+    allowed: Array,
     inverse_hessian: Callable[[Array], Array],
     matters: Callable[[Array], Array],
     eps: float,
 ) -> tuple[Sweep, Array, Array]:
     """Take in the `trial` at `offset`, and return the sweep, the next offset, and whether CG has finished.
 
-    `inverse_hessian` is the solver's estimate, or gives zeros. `matters` says whether a step exceeds the tolerance.
+    A fall of up to `allowed` is within the tolerance, and `matters` says whether a step is beyond it.
+    `inverse_hessian` is the solver's estimate, or gives zeros.
     """
     units, residual, floor, trying = sweep
     bent, rise = trial.gradient - point.gradient, trial.value - point.value
@@ -84,11 +86,12 @@ def advance_sweep(
     search = ratio(search, largest(ratio(search, units))) * eps**0.4
 
     # The shortest step whose fall would show is the one least spoilt by a bend in the valley.
-    length = 4 * jnp.minimum(floor / jnp.abs(slope), jnp.sqrt(floor / jnp.abs(curvature)))
+    least = floor + allowed
+    length = 4 * jnp.minimum(least / jnp.abs(slope), jnp.sqrt(least / jnp.abs(curvature)))
     length = pick(slope > 0, -1, jnp.ones_like(length)) * jnp.minimum(length, 1 / size)
-    promising = (curvature < 0) | (((slope / curvature) * slope > 16 * floor) & matters(slope / curvature * offset))
+    promising = (curvature < 0) | (((slope / curvature) * slope > 16 * least) & matters(slope / curvature * offset))
     # At an inflection the value rises less than the slopes suggest, and falls on the other side.
-    lopsided = convex & (rise - slope + floor < 0.4 * curvature)
+    lopsided = convex & (rise - slope + least < 0.4 * curvature)
     trying = measured & (promising | lopsided)
     following = pick(trying, pick(promising, length, -1) * offset, pick(faint, longer * offset, search))
     finished = ~trying & ~faint & ~(largest(residual * units) > 0.01)

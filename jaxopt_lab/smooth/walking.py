@@ -45,6 +45,7 @@ class Review(NamedTuple):
     first_value: Array
     reach: Array
     estimate: Array  # of the error at the best point
+    best_value: Array
     record_value: Array
     record_slope: Array
     idle: Array  # steps without a record
@@ -63,7 +64,7 @@ class Walker:
         point, count, zeros = self.objective.quickly_at(x), jnp.int32(0), jnp.zeros_like(x)
         gradient, reach = self._gradient(point), optimality.extended(zeros, x)
         failure = first_failure((~(jnp.isfinite(point.value) & is_finite(gradient)), Status.NONFINITE))
-        records = (self._estimate(point, zeros[0], reach), point.value, largest(gradient), count, count)
+        records = (self._estimate(point, zeros[0], reach), point.value, point.value, largest(gradient), count, count)
         review = Review(x, point.gradient, count, point.value, reach, *records, failure)
         return Walk(point, memory, zeros, point, jnp.array(True), count, count), review
 
@@ -105,8 +106,9 @@ class Walker:
         moved, slope = point.x - last.x, largest(face.masked(point.gradient))
         unit = ratio(moved, largest(moved))
         secant = ratio(jnp.sum(unit * moved), jnp.sum(unit * face.masked(point.gradient - last.gradient)))
-        # A secant says little about a best point that has been left behind.
-        informed = ((secant > 0) | (slope == 0)) & (leads | (last.num_steps == 0))
+        # A secant says little about a best point that was left behind long ago.
+        recent = leads | (best.value < last.best_value) | (last.num_steps == 0)
+        informed = ((secant > 0) | (slope == 0)) & recent
         estimate = pick(informed, self._estimate(best, secant, reach), last.estimate)
 
         lower = point.value < last.record_value - line_search.rounding(point.value, eps)
@@ -120,6 +122,7 @@ class Walker:
             num_steps=walk.num_steps,
             reach=reach,
             estimate=estimate,
+            best_value=best.value,
             record_value=pick(lower, point.value, last.record_value),
             record_slope=pick(progressed, slope, last.record_slope),
             idle=pick(progressed, 0, last.idle + pick(walk.moved, steps, np.int32(PATIENCE // 2))),
