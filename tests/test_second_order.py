@@ -139,6 +139,12 @@ def test_every_rule_solves_rosenbrock(rule):  # C18
     assert result.num_steps < 100
 
 
+def test_nonlinear_cg_at_the_limit_of_rounding_is_a_success(dtype):
+    starts = np.random.default_rng(0).normal(size=(200, 2))
+    results = jax.vmap(lambda x: jl.minimize(rosenbrock, x, jl.NonlinearCG()))(starts).check()
+    assert_close(results.x, 1, atol=4096 * np.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [

@@ -79,7 +79,8 @@ def inspect_point(objective: Objective, point: Point, past: Past, given: Control
         optimality.relative_step(point.x, step, reach, 1), optimality.relative_decrease(decrease, past.fall)
     )
     coarse = jnp.minimum(jnp.minimum(in_x, in_run), 16 * in_f)
-    blurred = coarse <= _FLOOR * eps
-    at_floor = sound & ((past.resting & blurred) | (past.stuck & (in_f**2 <= 64 * eps))) & (not by_gradient)
+    # A line search that is stuck can do no better, so its distance has only to pass the laxer tolerance.
+    blurred = coarse <= pick(past.stuck, 8 * _FLOOR * eps, jnp.asarray(_FLOOR * eps, dtype))
+    at_floor = sound & ((past.resting & blurred) | past.stuck) & (not by_gradient)
     error = pick(at_floor & blurred, jnp.minimum(error, coarse), pick(sound, error, jnp.maximum(error, 2 * leash)))
     return Finding(error, sound, at_floor, run.num_evals)
