@@ -5,10 +5,16 @@ from jaxopt_lab.core import schedule
 from jaxopt_lab.core.batch import batch
 from jaxopt_lab.core.result import History, Result, SolveError, Status
 from jaxopt_lab.equations.fixed_point import fixed_point
+from jaxopt_lab.equations.least_squares import least_squares
+from jaxopt_lab.equations.root import root
+from jaxopt_lab.equations.solvers import Broyden, GaussNewton, LevenbergMarquardt
 from jaxopt_lab.inference.classify import Point, classify
 from jaxopt_lab.inference.likelihood import maximum_likelihood
 from jaxopt_lab.inference.scores import BHHH
-from jaxopt_lab.linear.cg import cg
+from jaxopt_lab.linear.cg import cg, steepest_descent
+from jaxopt_lab.linear.lstsq import lstsq
+from jaxopt_lab.linear.preconditioners import block_jacobi, jacobi, nystrom
+from jaxopt_lab.linear.sparse import SparseMatrix, as_operator
 from jaxopt_lab.smooth.as_optax import as_optax
 from jaxopt_lab.smooth.bfgs import BFGS
 from jaxopt_lab.smooth.composite import Composite
@@ -32,9 +38,12 @@ __all__ = [
     "AdaDelta",
     "AdaGrad",
     "Adam",
+    "Broyden",
     "Composite",
+    "GaussNewton",
     "GradientDescent",
     "History",
+    "LevenbergMarquardt",
     "Momentum",
     "Nadam",
     "Nesterov",
@@ -45,20 +54,29 @@ __all__ = [
     "RMSprop",
     "Result",
     "SolveError",
+    "SparseMatrix",
     "Status",
     "TrustRegion",
+    "as_operator",
     "as_optax",
     "batch",
+    "block_jacobi",
     "cg",
     "classify",
     "em",
     "fixed_point",
     "from_positive_definite",
     "from_simplex",
+    "jacobi",
+    "least_squares",
+    "lstsq",
     "maximize",
     "maximum_likelihood",
     "minimize",
+    "nystrom",
+    "root",
     "schedule",
+    "steepest_descent",
     "to_positive_definite",
     "to_simplex",
     "train",

@@ -62,10 +62,8 @@ def test_singular_systems_succeed_only_if_consistent():
     assert not jl.cg(A, [1, 1, 1]).success
 
 
-def test_an_unsymmetric_matrix_never_passes_on_the_recurrence():
-    A = np.eye(6) + 3 * np.triu(np.ones((6, 6)), 1)
-    result = jl.cg(A, np.ones(6))
-    assert bool(result.success) == (relative_residual(A, np.ones(6), result.x) <= 1e-5)
+def test_an_unsymmetric_matrix_is_reported():
+    assert jl.cg(np.eye(6) + 3 * np.triu(np.ones((6, 6)), 1), np.ones(6)).status == jl.Status.ASYMMETRIC
 
 
 def test_zero_right_hand_side():
@@ -187,7 +185,6 @@ def test_success_is_true_at_any_scale(seed, matrix_power, vector_power, conditio
         (SMALL, [1, 1], {"x0": np.ones(3)}, ValueError, "x0 must have"),
         (SMALL, [1, 1], {"preconditioner": np.ones(2)}, ValueError, "preconditioner must be a square"),
         (lambda v: v[:1], [1, 1], {}, ValueError, "output of A"),
-        (scipy.sparse.eye(2), [1, 1], {}, TypeError, "A is a sparse"),
         ("A", [1, 1], {}, TypeError, "A must hold numbers"),
     ],
 )

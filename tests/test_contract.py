@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
 import scipy.special
 import scipy.stats
 from helpers import assert_close, assert_trees_close, central_difference, spd
@@ -37,17 +38,77 @@ class Method:
     monotone: bool = True
     # It differs from another method by a formula alone, so the tests under JAX's transformations pass it over.
     alike: bool = False
+    direct: bool = False  # it is done in a step or two, whatever the tolerance
+    vanishes: bool = False  # the value at a solution is mere rounding
 
 
-def linear(as_function):
+def linear(form, method=jl.cg, **fixed):
     def solve(t, **options):
         A = jnp.asarray(MATRIX) + t * jnp.eye(12)
-        return jl.cg(jax.tree_util.Partial(jnp.matmul, A) if as_function else A, VECTOR, **options)
+        return method(form(A), VECTOR, **fixed, **options)
 
     return Method(
         solve,
         lambda x, t: x @ (MATRIX @ x + t * x) / 2 - VECTOR @ x,
         lambda x, t: MATRIX @ x + t * x - VECTOR,
+    )
+
+
+def as_function(A):
+    return jax.tree_util.Partial(jnp.matmul, A)
+
+
+def as_sparse(A):
+    return jl.as_operator(scipy.sparse.coo_array(MATRIX)).with_values(A.ravel())
+
+
+def regression(**fixed):
+    def design(t):
+        return np.r_[MATRIX / 10, np.zeros((6, 12))] + t * np.eye(18, 12, -6)
+
+    b = np.r_[VECTOR, VECTOR[:6]]
+    return Method(
+        lambda t, **options: jl.lstsq(design(jnp.asarray(t)), b, **fixed, **options),
+        lambda x, t: np.sum((design(t) @ x - b) ** 2) / 2,
+        lambda x, t: design(t).T @ (design(t) @ x - b),
+    )
+
+
+def fitted(solver):
+    def residual(x, t, xp=jnp):
+        return xp.stack([xp.exp(x[0]) - 2 * t, x[0] + x[1] ** 3 - 3, x[1] - x[0] * t, x[0] * x[1]])
+
+    def objective(x, t):
+        return np.sum(residual(x, t, np) ** 2) / 2
+
+    return Method(
+        lambda t, **options: jl.least_squares(residual, [4.0, 5.0], solver, args=(t,), **options),
+        objective,
+        lambda x, t: np.array([objective(x + 1e-20j * axis, t).imag * 1e20 for axis in np.eye(2)]),
+    )
+
+
+def equations(solver):
+    def f(x, t, xp=jnp):
+        return xp.stack([xp.exp(x[0]) + x[1] - 3 * t, x[1] ** 3 + x[1] - x[0] * t - 2])
+
+    return Method(
+        lambda t, **options: jl.root(f, [5.0, 6.0], solver, args=(t,), **options),
+        lambda x, t: np.linalg.norm(f(x, t, np)),
+        functools.partial(f, xp=np),
+        vanishes=True,
+    )
+
+
+def bracketed():
+    def f(x, t, xp=jnp):
+        return xp.exp(x) - 3 * t
+
+    return Method(
+        lambda t, **options: jl.root(f, bracket=(0.1, 60), args=(t,), **options),
+        lambda x, t: abs(f(x, t, np)),
+        functools.partial(f, xp=np),
+        vanishes=True,
     )
 
 
@@ -179,8 +240,19 @@ def majorized():
 
 
 METHODS = {
-    "cg-matrix": linear(False),
-    "cg-function": linear(True),
+    "cg-matrix": linear(jnp.asarray),
+    "cg-function": linear(as_function),
+    "cg-sparse": linear(as_sparse),
+    "steepest": dataclasses.replace(linear(jnp.asarray, jl.steepest_descent), alike=True),
+    "steepest-true": linear(jnp.asarray, jl.steepest_descent, recurrence=False),
+    "lstsq": regression(matrix_free=True),
+    "lstsq-direct": dataclasses.replace(regression(), direct=True),
+    "LM": fitted(None),
+    "LM-matrix-free": fitted(jl.LevenbergMarquardt(matrix_free=True)),
+    "GaussNewton": dataclasses.replace(fitted(jl.GaussNewton()), alike=True),
+    "root": equations(None),
+    "Broyden": equations(jl.Broyden()),
+    "bracket": bracketed(),
     "BFGS": smooth(jl.BFGS()),
     "LBFGS": smooth(jl.LBFGS()),
     "Newton": smooth(jl.Newton()),
@@ -228,7 +300,21 @@ each_kind = pytest.mark.parametrize(
     "method", cases(KINDS, {"cg-matrix", "cg-function", "LBFGS", "Adam", "em", "fixed-point"})
 )
 # Implicit derivatives and progress bars belong to a driver, whatever solver it runs.
-DRIVERS = ["cg-matrix", "cg-function", "LBFGS", "fixed-point", "bounds", "Adam", "em"]
+DRIVERS = [
+    "cg-matrix",
+    "cg-function",
+    "LBFGS",
+    "fixed-point",
+    "bounds",
+    "Adam",
+    "em",
+    "cg-sparse",
+    "lstsq",
+    "lstsq-direct",
+    "LM",
+    "root",
+    "bracket",
+]
 each_driver = pytest.mark.parametrize("method", cases(DRIVERS, DRIVERS[:4]))
 
 
@@ -249,7 +335,7 @@ def test_converged_means_solved_in_the_dtype_given(method, dtype):
 
 
 def test_value_belongs_to_x_at_every_cap(method, dtype):
-    for cap in (0, 1, 2, 5):
+    for cap in (0,) if method.direct else (0, 1, 2, 5):
         result = method.solve(1.0, max_steps=cap)
         assert (result.status, result.num_steps, result.success) == (jl.Status.MAX_STEPS, cap, False)
         assert_close(result.value, method.objective(on_host(result.x), 1.0), rtol=100 * np.finfo(dtype).eps)
@@ -264,7 +350,7 @@ def test_zero_tolerance_runs_exactly_the_budget_and_stays_at_the_solution(method
 def test_tolerance_bounds_the_error(method, x64):
     results = [method.solve(1.0, tol=tol).check() for tol in (1e-2, 1e-8)]
     assert results[0].error <= 1e-2 and results[1].error <= 1e-8
-    assert results[0].num_evals < results[1].num_evals
+    assert results[0].num_evals < results[1].num_evals or method.direct
 
 
 def test_unreachable_tolerance_stalls_unless_the_answer_is_exact(method):
@@ -275,7 +361,7 @@ def test_unreachable_tolerance_stalls_unless_the_answer_is_exact(method):
 def test_resuming_a_pickled_state_equals_one_run(method, x64):
     first = method.solve(1.0, max_steps=4)
     resumed = method.solve(1.0, max_steps=3, state=pickle.loads(pickle.dumps(first.state)))
-    assert resumed.num_steps == 3
+    assert resumed.num_steps == 3 or method.direct
     assert_trees_close(resumed.state.x, method.solve(1.0, max_steps=7).state.x, rtol=1e-11, atol=1e-13)
 
 
@@ -300,7 +386,7 @@ def test_history_under_jit(method, x64):
     )
     for step in (0, 2, steps):
         x = on_host(jax.tree.map(lambda leaf, step=step: leaf[step], history.x))
-        assert_close(history.value[step], method.objective(x, 1.0), rtol=1e-12)
+        assert_close(history.value[step], method.objective(x, 1.0), rtol=1e-12, atol=1e-14 * method.vanishes)
 
 
 @pytest.mark.quick
@@ -336,7 +422,7 @@ def test_second_derivatives(method, x64):
 @each_driver
 def test_derivatives_of_a_failed_solve_are_nan(method):
     def f(t):
-        return total(method.solve(t, max_steps=1))
+        return total(method.solve(t, max_steps=0 if method.direct else 1))
 
     assert np.isnan(jax.jit(lambda t: jnp.stack([jax.grad(f)(t), jax.jacfwd(f)(t)]))(1.0)).all()
 
@@ -358,16 +444,16 @@ def test_tolerances_can_be_swept_by_vmap_inside_scan(method, x64):
 
     results = jax.lax.scan(body, None, jnp.array([1.0, 1.5]))[1].check()
     assert np.all(results.error <= np.array([1e-2, 1e-8]))
-    assert np.all(results.num_evals[:, 0] < results.num_evals[:, 1])
+    assert np.all(results.num_evals[:, 0] < results.num_evals[:, 1]) or method.direct
 
 
 @each_kind
 def test_the_gpu_schedule_gives_the_same_answers(method, x64):
-    ts = jnp.array([1.0, 1.5])
+    ts, cap = jnp.array([1.0, 1.5]), 0 if method.direct else 3
     with jl.schedule.use_schedule(jl.schedule.GPU):
-        results = jax.vmap(lambda t: method.solve(t, max_steps=jnp.where(t > 1, 3, 5000)))(ts)
+        results = jax.vmap(lambda t: method.solve(t, max_steps=jnp.where(t > 1, cap, 5000)))(ts)
     assert results.status.tolist() == [jl.Status.CONVERGED, jl.Status.MAX_STEPS]
-    for i, alone in enumerate([method.solve(1.0), method.solve(1.5, max_steps=3)]):
+    for i, alone in enumerate([method.solve(1.0), method.solve(1.5, max_steps=cap)]):
         assert_trees_close(jax.tree.map(lambda leaf, i=i: leaf[i], results.x), alone.x, atol=1e-6)
 
 

@@ -13,6 +13,8 @@ from jax import Array, lax
 
 PyTree = Any
 T = TypeVar("T")
+# For a gather or a scatter whose indices are known to be in range.
+UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -86,6 +88,14 @@ def norm(vector: Array) -> Array:
     """The Euclidean norm, safe from overflow and underflow in the squares."""
     scale = largest(vector)
     return scale * jnp.sqrt(jnp.sum(jnp.square(ratio(vector, scale))))
+
+
+def irregular(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Fixed numbers between -1 and 1 with no pattern. A hash of the index compiles far faster than `jax.random`."""
+    bits = lax.iota(np.uint32, math.prod(shape)) + np.uint32(0x2545F491)
+    for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ lax.div(bits, np.uint32(2**15))) * np.uint32(multiplier)
+    return (lax.bitcast_convert_type(bits, np.int32).astype(dtype) / 2.0**31).reshape(shape)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -89,6 +89,19 @@ def _derivatives(rule: Optimality, primals: Any, tangents: Any) -> Any:
     return outputs, jax.tree.map(marked, (d_x, d_value.astype(outputs[1].dtype), d_aux))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def differentiated_as(function: Callable[[PyTree], T], outputs: T, operands: PyTree) -> T:
+    """`outputs`, which equal `function(operands)` and take its derivatives. Only a derivative traces it."""
+    return outputs
+
+
+@functools.partial(differentiated_as.defjvp, symbolic_zeros=True)
+def _derivatives_of(function: Callable[[PyTree], Any], primals: Any, tangents: Any) -> Any:
+    varied, changes, rebuild = split_varied(primals[1], tangents[1])
+    _, moved = jax.jvp(lambda varied: function(rebuild(varied)), (varied,), (changes,))
+    return differentiated_as(function, *primals), moved
+
+
 def _nan_unless(solved: Array, tangent: Array) -> Array:
     """A linear map that is zero if `solved` and NaN if not, except that a zero cotangent stays zero."""
     return lax.custom_linear_solve(

@@ -36,9 +36,7 @@ def as_array(name: str, value: Any) -> Any:
     if isinstance(value, Array):
         return value
     if hasattr(value, "todense"):
-        raise TypeError(
-            f"{name} is a sparse matrix. Only PLSA takes one, and cg takes a function that multiplies by it."
-        )
+        raise TypeError(f"{name} is a sparse matrix, but must be dense. In args, pass jl.as_operator of it.")
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         return jnp.asarray(value)
     try:

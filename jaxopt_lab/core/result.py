@@ -24,6 +24,8 @@ class Status(enum.IntEnum):
     INFEASIBLE = 6
     UNBOUNDED = 7
     DEGENERATE = 8
+    ASYMMETRIC = 9
+    NOT_A_ROOT = 10
 
     @property
     def message(self) -> str:
@@ -51,6 +53,14 @@ _MESSAGES = {
     Status.DEGENERATE: (
         "The fit is finite but is not a proper maximum of the likelihood. "
         "Drop constant, redundant or perfectly separating columns. In a mixture, use fewer components or more restarts."
+    ),
+    Status.ASYMMETRIC: (
+        "The matrix is not symmetric (or Hermitian), or the function is not a symmetric linear map. "
+        "Check that both triangles are filled in, or use lstsq."
+    ),
+    Status.NOT_A_ROOT: (
+        "x is not a root, and no step from it lowers the residual. "
+        "Start elsewhere, or give a bracket in which the function is continuous and changes sign."
     ),
 }
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import pick
+from jaxopt_lab.core.arrays import UNCHECKED, pick
+from jaxopt_lab.core.entries import is_sparse, read_entries
 from jaxopt_lab.core.inputs import as_float, is_traced
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
@@ -17,7 +18,6 @@ from jaxopt_lab.em.data import Data, checked_weights, coarse
 from jaxopt_lab.em.rows import Rows
 
 _LONGEST_RUN = 16
-_UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def read_cells(matrix: Any, weights: Any) -> Data:
@@ -38,23 +38,13 @@ def read_cells(matrix: Any, weights: Any) -> Data:
 
 def _nonzeros(matrix: Any) -> tuple[Any, Any, int]:
     """The cells (n, 2) that may hold a count, the counts, and the length of a run."""
-    if hasattr(matrix, "to_bcoo"):
-        matrix = matrix.to_bcoo()
-    if getattr(matrix, "n_sparse", None) == 2:
-        # Indices past the shape are padding.
-        inside = (matrix.indices < np.array(matrix.shape)).all(axis=1)
-        cells, counts = (matrix.indices * inside[:, None]).astype(np.int32), as_float("data", matrix.data) * inside
-        if is_traced(cells) or is_traced(counts):
-            return cells, counts, 1
-        order = np.argsort(np.asarray(cells)[:, 0], kind="stable")
-        rows, columns = np.asarray(cells)[order].T
-        return _in_runs(rows, columns, np.asarray(counts)[order])
-    if hasattr(matrix, "sparse"):
-        matrix = matrix.sparse.to_coo()
-    if hasattr(matrix, "tocsr"):
-        matrix = matrix.tocsr().tocoo(copy=False)
-        return _in_runs(matrix.row, matrix.col, as_float("data", matrix.data))
-    matrix = as_float("data", matrix.todense() if hasattr(matrix, "todense") else matrix)
+    if is_sparse(matrix):
+        rows, columns, counts, _ = read_entries("data", matrix)
+        if any(map(is_traced, (rows, columns, counts))):
+            return jnp.stack([rows, columns], axis=1).astype(np.int32), counts, 1
+        order = np.argsort(rows, kind="stable") if np.any(rows[1:] < rows[:-1]) else slice(None)
+        return _in_runs(rows[order], columns[order], counts[order])
+    matrix = as_float("data", matrix)
     if is_traced(matrix):
         return np.indices(matrix.shape, np.int32).reshape(2, -1).T, matrix.ravel(), matrix.shape[1]
     rows, columns = np.nonzero(np.asarray(matrix))
@@ -98,11 +88,11 @@ def products(
     @jax.checkpoint
     def add_chunk(sums: tuple[Array, Array], chunk: tuple[Rows, Array]) -> tuple[tuple[Array, Array], Array]:
         (columns, counts), rows = chunk
-        left, right = by_row.at[rows].get(**_UNCHECKED), by_column.at[columns].get(**_UNCHECKED)
+        left, right = by_row.at[rows].get(**UNCHECKED), by_column.at[columns].get(**UNCHECKED)
         values, terms = entries(counts, einsum("sk,swk->sw", left, right))
         return (
-            sums[0].at[rows].add(einsum("sw,swk->sk", values, right), **_UNCHECKED),
-            sums[1].at[columns].add(values[:, :, None] * left[:, None], **_UNCHECKED),
+            sums[0].at[rows].add(einsum("sw,swk->sk", values, right), **UNCHECKED),
+            sums[1].at[columns].add(values[:, :, None] * left[:, None], **UNCHECKED),
         ), jnp.sum(terms)
 
     (down, across), terms = lax.scan(add_chunk, (jnp.zeros_like(by_row), jnp.zeros_like(by_column)), (cells, rows))

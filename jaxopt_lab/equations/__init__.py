@@ -1,1 +1,1 @@
-"""Fixed points."""
+"""Nonlinear least squares, roots and fixed points."""

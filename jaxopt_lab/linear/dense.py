@@ -1,11 +1,30 @@
-"""Factorization of small symmetric matrices."""
+"""Forming small dense matrices, and factoring symmetric ones."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import pick
+from jaxopt_lab.core.arrays import epsilon, pick
+from jaxopt_lab.core.implicit import Linear, constant, differentiated_as
+from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.tiles import even_split, tiled
+
+_MAX_UNROLLED = 8
+
+
+def images_of_axes(product: Linear, x: Array, temporary_bytes: int, schedule: Schedule) -> Array:
+    """The columns, along axis 0, of a linear map of vectors like `x`. One product takes `temporary_bytes`."""
+    n = len(x)
+    count, length = even_split(n, max(1, schedule.batch_bytes // max(temporary_bytes, 1)))
+    axes = jnp.eye(count * length, n, dtype=x.dtype)
+    if count == 1:
+        return jax.vmap(product)(axes)
+    return lax.map(jax.vmap(product), axes.reshape(count, length, n)).reshape(count * length, -1)[:n]
 
 
 def inverse_cholesky(matrices: Array, schedule: Schedule) -> Array:
@@ -52,3 +71,59 @@ def equilibrate(matrix: Array) -> tuple[Array, Array]:
     largest = jnp.max(jnp.abs(matrix))
     scale = lax.rsqrt(pick(diagonal > 0, diagonal, pick(largest > 0, largest, 1)))
     return matrix * scale[:, None] * scale, scale
+
+
+def as_real_matrix(matrices: Array) -> Array:
+    """The matrices as they act on real parts followed by imaginary ones."""
+    if matrices.dtype.kind != "c":
+        return matrices
+    return jnp.block([[matrices.real, -matrices.imag], [matrices.imag, matrices.real]])
+
+
+def gram_matrix(columns: Array, schedule: Schedule) -> Array:
+    """The products of the vectors along axis 0."""
+    if len(columns) > _MAX_UNROLLED + 1 or not schedule.whole_loop_kernels:
+        return einsum("ik,jk->ij", columns, columns)
+    # A whole-loop kernel has no product of two matrices.
+    return lax.map(lambda column: einsum("ij,j->i", columns, column), columns)
+
+
+def solve_normal(system: Array, schedule: Schedule) -> tuple[Array, Array]:
+    """Solve the positive definite system whose right-hand side is its last column, and say whether it is so well
+    conditioned that most digits are right. The solution is finite either way.
+    """
+    n, least = len(system), epsilon(system.dtype) ** 0.4
+    if n > _MAX_UNROLLED:
+
+        def factor(matrix: Array) -> Array:
+            invert = functools.partial(inverse_cholesky, schedule=schedule)
+            return invert(matrix) if n <= schedule.max_array_factor_size else singly(invert, matrix)
+
+        root = factor(constant(system[:, :-1]))
+        mild = jnp.all(least * jnp.sum(root * root, axis=0) * diagonal_of(system) < 1)
+        identity = jnp.eye(n, dtype=system.dtype)
+        root = differentiated_as(factor, pick(mild, root, identity), pick(mild, system[:, :-1], identity))
+        return einsum("i,ij->j", einsum("ij,j->i", root, system[:, -1]), root), mild
+    # Written out, elimination stays in registers and takes a quarter of the time.
+    rows: list[tuple[Array, Array]] = []
+    mild = jnp.array(True)
+    for j in range(n):
+        row = system[j]
+        for earlier, inverse in rows:
+            row -= earlier[j] * inverse * earlier
+        mild &= row[j] > least * system[j, j]
+        rows.append((row, 1 / pick(mild, row[j], jnp.inf)))
+    x: dict[int, Array] = {}
+    for j, (row, inverse) in reversed(list(enumerate(rows))):
+        x[j] = (row[n] - sum(row[k] * x[k] for k in x)) * inverse
+    return jnp.stack([x[j] for j in range(n)]), mild
+
+
+def singly(function: Callable[[Any], Array], operands: Any) -> Array:
+    """`function(operands)` for one problem of a batch at a time, since batched library calls can deadlock a CPU."""
+    return differentiated_as(function, tiled(function, 1)(constant(operands)), operands)
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """For a matrix that is not tall. `jnp.diagonal` gathers, which a whole-loop kernel cannot."""
+    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (matrix.shape[1] + 1,))

@@ -3,13 +3,18 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core.arrays import epsilon, largest, norm, ratio
 from jaxopt_lab.core.implicit import Linear
+from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.linear.dense import images_of_axes
+from jaxopt_lab.linear.triangular import Triangle
 
 _KRYLOV_SIZE = 60
 _KRYLOV_RESTARTS = 20
+_BALANCING_SWEEPS = 2
 
 
 def solve_general(product: Linear, rhs: Array, *_: Any) -> tuple[Array, Array]:
@@ -26,3 +31,16 @@ def solve_general(product: Linear, rhs: Array, *_: Any) -> tuple[Array, Array]:
             solve_method="incremental",
         )
     return solution * size, norm(product(solution) - rhs) <= eps ** (1 / 3) * norm(rhs)
+
+
+def solve_densely(
+    temporary_bytes: int, schedule: Schedule, product: Linear, rhs: Array, *_: Any
+) -> tuple[Array, Array]:
+    """The solution by QR, whatever the units of the rows and columns, and whether the matrix is regular."""
+    columns = images_of_axes(product, rhs, temporary_bytes, schedule)
+    weights = jnp.ones_like(rhs)
+    for _sweep in range(_BALANCING_SWEEPS):
+        peaks = jnp.max(jnp.abs(columns * weights), axis=1, keepdims=True)
+        weights = ratio(1, largest(ratio(columns, peaks)), 1)
+    factor = Triangle.of(jnp.concatenate([columns, rhs[None]]) * weights, schedule)
+    return factor.solution(schedule), jnp.all(factor.independent)

@@ -6,11 +6,12 @@ Vectors lie along axis 0. A second axis, if there is one, holds independent syst
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, epsilon, is_finite, largest, pick, ratio, select
+from jaxopt_lab.core.arrays import PyTree, epsilon, is_finite, largest, pick, ratio, select, static
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure, repeat
 from jaxopt_lab.core.precision import einsum
@@ -40,6 +41,16 @@ class Iterate(NamedTuple):
 Loop = tuple[Iterate, Array, Array]  # with the count of steps, and whether to go on
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    conjugate: bool = static(True)  # False forgets the last direction, which is steepest descent
+    recurrence: bool = static(True)  # False recomputes the residual after every step
+
+
+CONJUGATE = Variant()
+
+
 class _Carry(NamedTuple):
     iterate: Iterate
     checking: Array  # the next trip recomputes the residual from x
@@ -58,6 +69,7 @@ def cg_controls(
     max_steps: Any = None,
     history: bool | str = False,
     progress: bool = False,
+    least_steps: int = 100,
 ) -> Controls:
     return Controls.of(
         tol,
@@ -67,7 +79,7 @@ def cg_controls(
         dtype=dtype,
         default_tol=default_tol(dtype),
         floor_tol=epsilon(dtype) ** (1 / 3),
-        default_steps=20 * size + 100,
+        default_steps=20 * size + least_steps,
     )
 
 
@@ -76,7 +88,12 @@ def default_tol(dtype: Any) -> float:
 
 
 def conjugate_gradient(
-    product: Linear, b: Array, start: CGState | None, preconditioner: Linear | None, controls: Controls
+    product: Linear,
+    b: Array,
+    start: CGState | None,
+    preconditioner: Linear | None,
+    controls: Controls,
+    variant: Variant = CONJUGATE,
 ) -> Result:
     """Solve `product(x) = b`.
 
@@ -91,7 +108,8 @@ def conjugate_gradient(
     zero, no = jnp.zeros_like(b_squared), jnp.zeros(b_squared.shape, bool)
     target = jnp.maximum(controls.tol, eps) ** 2 * b_squared
     watched = controls.watched
-    trips = 1 if watched else controls.schedule.trips_per_test
+    singly = watched or not variant.recurrence
+    trips = 1 if singly else controls.schedule.trips_per_test
 
     def value_of(iterate: Iterate) -> Array:
         return -0.5 * dot(iterate.x, b + iterate.residual) * scale * scale
@@ -99,12 +117,12 @@ def conjugate_gradient(
     def trip(carry: _Carry, num_steps: Array) -> tuple[_Carry, Report]:
         old, checking = carry.iterate, carry.checking
         allowed = controls.max_steps - num_steps
-        limit = pick(checking, 1, jnp.minimum(allowed, 1) if watched else allowed)
+        limit = pick(checking, 1, jnp.minimum(allowed, 1) if singly else allowed)
         # One step of length 1 along x, from the residual b, gives b - Ax.
         begin = old._replace(residual=pick(checking, b, old.residual), direction=pick(checking, old.x, old.direction))
 
         def step(loop: Loop) -> Loop:
-            return recur(preconditioner, checking, limit, target, loop, product(loop[0].direction))
+            return recur(preconditioner, checking, limit, target, loop, product(loop[0].direction), None, variant)
 
         new, count, _ = repeat(step, is_active, (begin, jnp.zeros_like(limit), limit > 0), trips)
         new = new._replace(x=pick(checking, old.x, new.x))
@@ -129,9 +147,11 @@ def conjugate_gradient(
             ),
             evaluations=count,
         )
-        going_on = (new.squared > target) & ~broke_down & (steps < allowed)
+        going_on = (new.squared > target) & ~broke_down & (steps < allowed) & variant.recurrence
         best = pick(restart, jnp.minimum(carry.best, new.squared), carry.best)
-        return _Carry(select(checking & agrees, old, new), ~checking & ~going_on, best, misses), report
+        return _Carry(
+            select(checking & agrees & variant.recurrence, old, new), ~checking & ~going_on, best, misses
+        ), report
 
     if start is None and preconditioner is None and not watched:
         # From zero the residual is b, with no need to check.
@@ -162,6 +182,7 @@ def recur(
     loop: Loop,
     image: Array,
     last: tuple[Array, Array] | None = None,
+    variant: Variant = CONJUGATE,
 ) -> Loop:
     """One step, given the `image` of the direction. `last` says whether to end with a step of a given length.
 
@@ -176,7 +197,9 @@ def recur(
     squared = dot(residual, residual)
     search = preconditioner(residual) if preconditioner else residual
     new_weighted = dot(residual, search) if preconditioner else squared
-    momentum = pick(moves, pick(checking, 0, ratio(new_weighted, weighted)), 1)
+    momentum = pick(moves, pick(checking | (not variant.conjugate), 0, ratio(new_weighted, weighted)), 1)
+    # Reading x puts its update first. Otherwise XLA copies the direction before it overwrites it.
+    momentum = pick(jnp.isnan(x[0]), x[0], momentum)
     direction = moves.astype(x.dtype) * search + momentum * direction
     weighted = pick(moves, new_weighted, pick(ends, -1, weighted))
     count = count + moves

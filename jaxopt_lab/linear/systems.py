@@ -2,19 +2,19 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxopt_lab.core.arrays import Layout, static
+from jaxopt_lab.core.arrays import epsilon, irregular, largest, pick, ratio
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.loop import Controls
-from jaxopt_lab.core.precision import einsum, matmul
-from jaxopt_lab.core.result import Result
-from jaxopt_lab.core.staging import Staged
+from jaxopt_lab.core.precision import einsum
+from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.core.tiles import (
     axes_of,
     even_split,
@@ -24,7 +24,8 @@ from jaxopt_lab.core.tiles import (
     tile_size,
     with_batching,
 )
-from jaxopt_lab.linear.recurrence import CGState, conjugate_gradient
+from jaxopt_lab.linear.operators import Operator
+from jaxopt_lab.linear.recurrence import CONJUGATE, CGState, Variant, conjugate_gradient
 
 # The vectors that one system keeps alive during a step.
 _VECTORS = 6
@@ -32,24 +33,8 @@ _VECTORS = 6
 _MIN_SHARED_TILE = 128
 # A CPU's matrix-vector product takes this many columns at once, and any left over one by one.
 _COLUMN_BLOCK = 16
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Operator:
-    """A linear map on flat vectors: a matrix, or a function of pytrees."""
-
-    source: Any
-    layout: Layout = static()
-
-    @property
-    def is_real_matrix(self) -> bool:
-        return not isinstance(self.source, Staged) and self.layout.dtypes[0].kind == "f"
-
-    def __call__(self, vector: Array) -> Array:
-        tree = self.layout.unflatten(vector)
-        image = self.source(tree) if isinstance(self.source, Staged) else einsum("ij,j->i", self.source, tree)
-        return self.layout.flatten(image)
+# An inexact product, such as one by finite differences, is less symmetric than rounding would explain.
+_PLAIN_ASYMMETRY = 3e-5
 
 
 class System(NamedTuple):
@@ -58,6 +43,7 @@ class System(NamedTuple):
     preconditioner: Operator | None
     controls: Controls
     start: CGState | None = None
+    variant: Variant = CONJUGATE
 
 
 def solve_system(system: System) -> Result:
@@ -70,7 +56,7 @@ def _solve(system: System) -> Result:
     product: Linear = system.operator
     n, padding = len(system.b), -len(system.b) % _COLUMN_BLOCK
     if (
-        system.operator.is_real_matrix
+        system.operator.is_real_dense
         and 0 < padding < _COLUMN_BLOCK // 2
         and n < system.controls.schedule.max_padded_size
     ):
@@ -79,7 +65,23 @@ def _solve(system: System) -> Result:
         def product(vector: Array) -> Array:
             return einsum("ij,j->i", matrix, jnp.pad(vector, (0, padding)))
 
-    return conjugate_gradient(product, system.b, system.start, system.preconditioner, system.controls)
+    return _run(product, system.preconditioner, system, ())
+
+
+def _run(product: Linear, preconditioner: Linear | None, system: System, lanes: tuple[int, ...]) -> Result:
+    """CG, unless the matrix is plainly not symmetric. On such a matrix it would wander for all of its steps."""
+    b, controls = system.b, system.controls
+    probes = irregular((2, len(b), *lanes), b.dtype)
+    images = lax.map(product, probes)
+    images = ratio(images, jnp.max(largest(images), axis=0))
+    # Each side is a sum of terms with random signs, so it is about as large as their norm.
+    gap = jnp.sum(probes[0] * images[1] - probes[1] * images[0], axis=0)
+    size = jnp.sum(images[0] ** 2 + images[1] ** 2, axis=0)
+    asymmetric = gap * gap > max(_PLAIN_ASYMMETRY**2, 4 * epsilon(b.dtype)) * size
+    controls = dataclasses.replace(controls, max_steps=pick(asymmetric, 0, controls.max_steps))
+    result = conjugate_gradient(product, b, system.start, preconditioner, controls, system.variant)
+    status = pick(asymmetric, np.int32(Status.ASYMMETRIC), result.status)
+    return dataclasses.replace(result, status=status, num_evals=result.num_evals + len(probes))
 
 
 def _solve_batch(size: int, mapped: System, system: System) -> Result:
@@ -90,10 +92,10 @@ def _solve_batch(size: int, mapped: System, system: System) -> Result:
     tile = tile_size(own_bytes + _VECTORS * n * system.b.dtype.itemsize, schedule)
     if not own_bytes:
         tile = max(tile, _MIN_SHARED_TILE)
-    matrices = all(operator is None or operator.is_real_matrix for operator in operators)
-    interleaved = n <= schedule.max_interleaved_size
+    dense = all(operator is None or operator.is_real_dense for operator in operators)
+    interleaved = dense and n <= schedule.max_interleaved_size
 
-    if matrices and (interleaved or not own_bytes) and size > 1 and not controls.history_length:
+    if (interleaved or (system.operator.is_matrix and not own_bytes)) and size > 1 and not controls.history_length:
         tile = min(schedule.interleaved_tile, size) if interleaved else even_split(size, tile)[1]
         side_by_side = functools.partial(_solve_side_by_side, tile, interleaved, mapped)
         return map_tiles(lambda system: run_tiled(side_by_side, system, 1, schedule), tile, size, mapped, system)
@@ -101,17 +103,19 @@ def _solve_batch(size: int, mapped: System, system: System) -> Result:
 
 
 def _solve_side_by_side(count: int, interleaved: bool, mapped: System, system: System) -> Result:
-    """Solve dense systems with the batch on the last axis, where one instruction serves several of them."""
+    """Solve systems with the batch on the last axis, where one instruction serves several of them."""
     system = jax.tree.map(lambda m, leaf: jnp.moveaxis(leaf, 0, -1) if m else leaf, mapped, system)
     b, start = jax.tree.map(
         lambda m, leaf: leaf if m else jnp.broadcast_to(leaf[..., None], (*leaf.shape, count)),
         (mapped.b, mapped.start),
         (system.b, system.start),
     )
-    multiply = _multiply_interleaved if interleaved else matmul
-    preconditioner = system.preconditioner and functools.partial(multiply, system.preconditioner.source)
-    product = functools.partial(multiply, system.operator.source)
-    result = conjugate_gradient(product, b, start, preconditioner, system.controls)
+
+    def on_columns(operator: Operator) -> Linear:
+        return functools.partial(_multiply_interleaved, operator.source) if interleaved else jax.vmap(operator, 1, 1)
+
+    preconditioner = system.preconditioner and on_columns(system.preconditioner)
+    result = _run(on_columns(system.operator), preconditioner, system._replace(b=b, start=start), (1,))
     return jax.tree.map(lambda leaf: leaf.T, result)
 
 

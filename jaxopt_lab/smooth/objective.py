@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, static, zeros_like
 from jaxopt_lab.core.implicit import Linear
@@ -15,7 +15,7 @@ from jaxopt_lab.core.inputs import as_args, require_function
 from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.core.staging import Staged, stage
 from jaxopt_lab.core.tall import with_shared_products
-from jaxopt_lab.core.tiles import even_split
+from jaxopt_lab.linear.dense import images_of_axes
 from jaxopt_lab.smooth.bounds import Box
 
 
@@ -91,12 +91,7 @@ class Objective:
         return jax.linearize(lambda x: self.at(x).gradient, x)[1]
 
     def hessian(self, x: Array, schedule: Schedule) -> Array:
-        product, n = self.hessian_product(x), len(x)
-        count, length = even_split(n, max(1, schedule.batch_bytes // max(self.function.program.temporary_bytes, 1)))
-        axes = jnp.eye(count * length, n, dtype=x.dtype)
-        if count == 1:
-            return jax.vmap(product)(axes)
-        return lax.map(jax.vmap(product), axes.reshape(count, length, n)).reshape(-1, n)[:n]
+        return images_of_axes(self.hessian_product(x), x, self.function.program.temporary_bytes, schedule)
 
     def within(self, box: Box | None) -> Self:
         return dataclasses.replace(self, box=box and box.flattened(self.layout))

@@ -1,0 +1,109 @@
+"""A root of one variable between two points where the function has opposite signs, by Chandrupatla's method."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_lab.core.arrays import PyTree, pick, select
+from jaxopt_lab.core.loop import Controls, Report, drive, first_failure
+from jaxopt_lab.core.result import Result, Status
+from jaxopt_lab.equations.residuals import Residuals
+
+# Trial points in a row at which the function may be NaN.
+_MAX_GAPS = 8
+
+
+class BracketState(NamedTuple):
+    x: PyTree
+    points: Array  # the point last dropped from the bracket, its older end, and its newer one
+
+
+class _Sample(NamedTuple):
+    x: Array
+    f: Array
+
+
+class _Carry(NamedTuple):
+    new: _Sample
+    other: _Sample
+    dropped: _Sample
+    trial: Array
+    trips: Array
+    gaps: Array
+    height: Array  # the larger |f| of the two ends, when the bracket was last wide
+
+
+def narrow(function: Residuals, ends: Array, hints: Array, controls: Controls) -> Result:
+    """Evaluate the two `ends`, then those `hints` that lie inside, and go on from the bracket that is left."""
+    eps, tiny = function.eps, jnp.finfo(ends.dtype).tiny
+    given = jnp.concatenate([ends, hints])
+    reach = jnp.minimum(jnp.max(jnp.abs(ends)), 1)
+
+    def trip(carry: _Carry, _: Array) -> tuple[_Carry, Report]:
+        sample, at_end = _Sample(carry.trial, function(carry.trial[None])[0]), carry.trips < 2
+        gap = jnp.isnan(sample.f)
+        counts = at_end | (_is_between(sample.x, carry.new.x, carry.other.x) & ~gap)
+        same_side = (jnp.sign(sample.f) == jnp.sign(carry.new.f)) & ~at_end
+        shifted = sample, select(same_side, carry.other, carry.new), select(same_side | at_end, carry.new, carry.other)
+        new, other, dropped = select(counts, shifted, carry[:3])
+        best = select(jnp.abs(new.f) < jnp.abs(other.f), new, other)
+
+        half, size = jnp.abs(new.x / 2 - other.x / 2), jnp.abs(best.x)
+        exact, ready = best.f == 0, carry.trips >= len(given) - 1
+        closed = half <= 2 * (eps * size + tiny)
+        # The sign changes across a pole or a jump too, but there the function does not fall as the bracket closes.
+        height = jnp.maximum(jnp.abs(new.f), jnp.abs(other.f))
+        wide = half >= jnp.maximum(eps ** (1 / 3), 8 * controls.tol) * (size + eps ** (1 / 3) * reach)
+        earlier = pick(wide | at_end | jnp.isinf(carry.height), height, carry.height)
+        falls = exact | (height <= 0.75 * earlier) & jnp.isfinite(height)
+        straddles = exact | (jnp.sign(new.f) != jnp.sign(other.f))
+        gaps = pick(gap, carry.gaps + 1, 0)
+
+        trial = _next_point(new, other, dropped, (eps + controls.tol / 4 * falls) * size + tiny, gaps)
+        trial = pick(exact | closed, best.x, trial)
+        hint = lax.dynamic_index_in_dim(given, carry.trips + 1, keepdims=False)
+        hint = pick((carry.trips == 0) | _is_between(hint, new.x, other.x), hint, new.x)
+        report = Report(
+            x=best.x[None],
+            value=jnp.abs(best.f),
+            error=pick(exact, 0, pick(closed, 1, half / (size + tiny)) * pick(closed, 4 * eps, 2)),
+            steps=(carry.trips >= len(given)).astype(np.int32),
+            at_rest=ready,
+            verified=ready & falls,
+            exhausted=ready & (closed | exact),
+            failure=first_failure(
+                (gap & at_end | (gaps >= _MAX_GAPS), Status.NONFINITE),
+                (ready & (~straddles | closed & ~falls), Status.NOT_A_ROOT),
+            ),
+        )
+        return _Carry(new, other, dropped, pick(ready, trial, hint), carry.trips + 1, gaps, earlier), report
+
+    blank, count = _Sample(ends[0], jnp.full_like(ends[0], jnp.inf)), jnp.int32(0)
+    end, result = drive(trip, _Carry(blank, blank, blank, ends[0], count, count, blank.f), controls, ends[:1], ends[0])
+    x = pick(jnp.abs(end.new.f) < jnp.abs(end.other.f), end.new.x, end.other.x)[None]
+    # A run that resumed in the closed bracket would not see that the function never fell.
+    points = pick(result.status == Status.NOT_A_ROOT, jnp.nan, jnp.stack([end.dropped.x, end.other.x, end.new.x]))
+    return dataclasses.replace(result, x=x, state=BracketState(x, points))
+
+
+def _is_between(x: Array, a: Array, b: Array) -> Array:
+    return (x > jnp.minimum(a, b)) & (x < jnp.maximum(a, b))
+
+
+def _next_point(a: _Sample, b: _Sample, c: _Sample, margin: Array, gaps: Array) -> Array:
+    """Inverse quadratic interpolation where the three points make it monotone, and otherwise bisection."""
+    along, up = (a.x - b.x) / (c.x - b.x), (a.f - b.f) / (c.f - b.f)
+    smooth = (up * up < along) & ((1 - up) ** 2 < 1 - along) & (gaps == 0)
+    share = a.f / (b.f - a.f) * (c.f / (b.f - c.f)) + (c.x - a.x) / (b.x - a.x) * a.f / (c.f - a.f) * (
+        b.f / (c.f - b.f)
+    )
+    # After a NaN, the golden ratio spreads further tries over the bracket.
+    share = pick(smooth, share, (0.5 + 0.618 * gaps.astype(share.dtype)) % 1)
+    point = pick(smooth, a.x + share * (b.x - a.x), (1 - share) * a.x + share * b.x)
+    point = jnp.clip(point, jnp.minimum(a.x, b.x) + margin, jnp.maximum(a.x, b.x) - margin)
+    # Halving would take a thousand steps to close on zero.
+    near_zero = _is_between(0 * point, a.x, b.x) & ~smooth & (gaps == 0)
+    return pick(near_zero, 0, pick(_is_between(point, a.x, b.x), point, a.x / 2 + b.x / 2))

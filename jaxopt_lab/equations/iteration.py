@@ -1,0 +1,142 @@
+"""The loop for least squares and roots: the descent, and a second look at a doubtful end.
+
+Gauss-Newton steps cannot tell a minimum from a saddle or a maximum. They end on one only if they kept to a symmetry,
+never moved a variable, or met a singular Jacobian. Such an end is tested by descending again from beside it.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_lab.core.arrays import irregular, pick, ratio, select
+from jaxopt_lab.core.loop import Controls, Report, drive, first_failure
+from jaxopt_lab.core.result import Result, Status
+from jaxopt_lab.core.tiles import when
+from jaxopt_lab.equations.descent import Descent, Outcome, Verdict, Walk
+from jaxopt_lab.equations.residuals import Residuals
+from jaxopt_lab.equations.solvers import ResidualSolver, ResidualState
+from jaxopt_lab.equations.surveys import Survey
+
+_LOOK_TRIPS = 60
+# The look begins where each variable has changed the residuals by about this share.
+_NUDGE = 0.02
+# On a plateau a variable changes the residuals by less than the first share, its column has shrunk by the second,
+# and beside the end it does not grow by the last.
+_NEGLIGIBLE, _COLLAPSE, _REVIVAL = 1e-5, 1e-3, 10
+
+
+class _Look(NamedTuple):
+    trips: Array  # that are left, and zero if no look is under way
+    flat: Array  # the variables that had stopped mattering at the end, and do not begin to beside it
+    norms: Array  # of their columns at the end
+
+
+class _Carry(NamedTuple):
+    walk: Walk
+    told: Verdict  # during a look, the doubtful end
+    look: _Look
+
+
+def iterate(solver: ResidualSolver, function: Residuals, start: ResidualState, controls: Controls) -> Result:
+    descent, no = Descent(solver, function, controls), jnp.array(False)
+    fresh = solver.first_state(start.x)
+
+    def trip(carry: _Carry, num_steps: Array) -> tuple[_Carry, Report]:
+        outcome = walk, verdict, moved, _ = descent.advance(carry.walk)
+        looking, broken = carry.look.trips > 0, ~walk.at.is_finite
+        ended = verdict.exhausted | verdict.verified & (verdict.error <= controls.tol)
+
+        def depart() -> _Carry:
+            beside = descent.begin(fresh._replace(x=_beside(function, walk.at)))
+            look = _Look(jnp.int32(_LOOK_TRIPS), _flat(walk), walk.at.slope.norms)
+            return _Carry(beside._replace(reach=walk.reach), verdict, look)
+
+        def look_on() -> tuple[_Carry, Array]:
+            """Only a lower value makes the look count, as one step. Without a step to spare, the end is no success."""
+            lower = ~broken & (verdict.size < carry.told.size - _noise(function, walk.at))
+            taken = lower & (num_steps < controls.max_steps)
+            refuted = carry.told._replace(
+                verified=carry.told.verified & ~lower, exhausted=carry.told.exhausted & ~lower
+            )
+            flat = carry.look.flat & ~taken & (carry.walk.begun | (walk.at.slope.norms <= _REVIVAL * carry.look.norms))
+            look = _Look(pick(ended | broken | lower, 0, carry.look.trips - 1), flat, carry.look.norms)
+            return _Carry(walk, select(taken, verdict._replace(verified=no, exhausted=no), refuted), look), taken
+
+        doubtful = when(ended & ~looking & ~broken, lambda: _is_doubtful(descent, outcome, start.x), no)
+        following = when(doubtful, depart, _Carry(walk, verdict, carry.look))
+        following, stepped = when(looking, look_on, (following, moved | verdict.exhausted & (controls.tol == 0)))
+        told, at_home = following.told, following.look.trips == 0
+        return following, Report(
+            x=told.x,
+            value=told.size if function.square else told.size**2 / 2,
+            error=told.error,
+            steps=stepped.astype(np.int32),
+            at_rest=at_home & (looking | ~walk.renew | (controls.tol == 0)),
+            verified=told.verified & at_home,
+            exhausted=told.exhausted & at_home,
+            failure=first_failure((broken & ~looking, Status.NONFINITE)),
+        )
+
+    zero = jnp.zeros_like(start.caution)
+    first = _Carry(
+        descent.begin(start),
+        Verdict(start.x, zero, zero, no, no),
+        _Look(jnp.int32(0), jnp.zeros(len(start.x), bool), start.scale),
+    )
+    (walk, told, look), result = drive(trip, first, controls, start.x, zero)
+    status = _explained(function, result, told.x, look.flat)
+    # What was learned on the way into a solution would mislead a run on another problem.
+    under_way = (status == Status.MAX_STEPS) | (status == Status.COMPLETED) & ~told.exhausted
+    jacobian = walk.at.rows.columns if solver.updates_jacobian and walk.at.rows else None
+    state = select(
+        under_way, ResidualState(told.x, walk.caution, walk.scale, walk.last_step, jacobian), fresh._replace(x=told.x)
+    )
+    return dataclasses.replace(result, x=told.x, status=status, state=state)
+
+
+def _noise(function: Residuals, at: Survey) -> Array:
+    return 16 * function.eps * (at.slope.size + at.terms)
+
+
+def _is_doubtful(descent: Descent, outcome: Outcome, x0: Array) -> Array:
+    at, (_, function, controls) = outcome.walk.at, descent
+    if function.square:
+        return (outcome.verdict.error > jnp.maximum(controls.floor_tol, function.eps**0.5)) & (controls.tol > 0)
+    blur = function.eps**0.5 * (jnp.abs(at.x) + ratio(at.slope.size, at.slope.norms))
+    doubtful = outcome.singular | jnp.any(jnp.abs(at.x - x0) <= blur)
+    if not descent.is_matrix_free:
+        index = jnp.arange(len(x0))
+        doubtful |= jnp.any((jnp.abs(jnp.abs(at.x) - jnp.abs(at.x)[:, None]) <= blur) & (index != index[:, None]))
+    return doubtful & (at.slope.size > _noise(function, at)) & (controls.tol > 0)
+
+
+def _nudge(at: Survey) -> Array:
+    pattern = irregular(at.x.shape, at.x.dtype)
+    natural = jnp.minimum(ratio(at.slope.size, at.slope.norms, jnp.inf), jnp.maximum(jnp.abs(at.x), 1))
+    return _NUDGE * natural * (pattern + jnp.sign(pattern))
+
+
+def _beside(function: Residuals, at: Survey) -> Array:
+    return function.clip(at.x + (function.box.fit(at.x, _nudge(at)) if function.box else _nudge(at)))
+
+
+def _flat(walk: Walk) -> Array:
+    x, (size, norms, _, _), _ = walk.at
+    return (norms <= _COLLAPSE * walk.scale) & (norms * (jnp.abs(x) + jnp.abs(_nudge(walk.at))) <= _NEGLIGIBLE * size)
+
+
+def _explained(function: Residuals, result: Result, x: Array, flat: Array) -> Array:
+    """The status, once a stall far from a root and an end on a plateau have been told apart from the rest."""
+    if function.square:
+        astray = (result.status == Status.STALLED) & (result.error > function.eps**0.5)
+        return pick(astray, np.int32(Status.NOT_A_ROOT), result.status)
+
+    # A NaN passes through a slope that has underflowed, but not through a variable that is never read.
+    def is_read() -> Array:
+        return jnp.any(jnp.isnan(function.linearized(x)[1](pick(flat, jnp.nan, jnp.zeros_like(x)))))
+
+    plateau = when((result.status == Status.CONVERGED) & jnp.any(flat), is_read, jnp.array(False))
+    return pick(plateau, np.int32(Status.DEGENERATE), result.status)

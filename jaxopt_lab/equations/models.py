@@ -1,0 +1,181 @@
+"""The linear model `r + J step` of the residuals at a point: as small matrices, or by products alone.
+
+Everything is relative to `|r|` and to the norms of J's columns, so that no units remain and no square overflows.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_lab.core.arrays import epsilon, norm, pick, ratio
+from jaxopt_lab.core.implicit import Linear
+from jaxopt_lab.core.precision import einsum
+from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.tiles import when
+from jaxopt_lab.equations.residuals import Residuals
+from jaxopt_lab.linear.dense import diagonal_of, gram_matrix, solve_normal
+from jaxopt_lab.linear.normal import estimated_norms, transposed
+from jaxopt_lab.linear.triangular import Triangle
+from jaxopt_lab.linear.truncated import truncated_cg
+
+
+def is_onward(step: Array, last: Array, scale: Array) -> Array:
+    """Whether two steps have about one direction."""
+    step, last = (ratio(vector * scale, jnp.sum(jnp.abs(vector * scale))) for vector in (step, last))
+    return jnp.sum(step * last) > 0.9 * jnp.sqrt(jnp.sum(step * step) * jnp.sum(last * last))
+
+
+def faded(scale: Array, left: Array, step: Array, last: Array) -> Array:
+    """Steps are measured by the largest recent norms of the columns. These fade with the residuals, of which the share
+    `left` remains, and in a variable that keeps its direction. In one that swings, the model lacks curvature.
+    """
+    return scale * jnp.minimum(left, 1) * pick(jnp.sign(step) == -jnp.sign(last), 1.1, 0.9)
+
+
+class Reduced(NamedTuple):
+    """The unit columns of J and then r, cut down to n rows."""
+
+    # Their Gram matrix if that keeps most of the digits, which is several times faster. Otherwise the R of their QR.
+    matrix: Array
+    is_gram: Array
+    fit: Array  # the coefficients of J's columns in r
+
+
+class Slope(NamedTuple):
+    """What is kept of the model at a point."""
+
+    size: Array  # |r|
+    norms: Array
+    cosines: Array  # between r and each column
+    reduced: Reduced | None = None
+
+    @classmethod
+    def of_columns(cls, residuals: Array, columns: Array, schedule: Schedule) -> "Slope":
+        columns = jnp.concatenate([columns, residuals[None]])
+        gram, info = gram_matrix(columns, schedule), jnp.finfo(columns.dtype)
+        squares = diagonal_of(gram)
+        in_range = jnp.all((squares > info.tiny / info.eps) & (squares < info.max))
+        norms = jnp.sqrt(pick(in_range, squares, 1))
+        gram = pick(in_range, gram[:-1], 0) * (1 / norms) * (1 / norms)[:-1, None]
+        fit, mild = solve_normal(gram, schedule)
+
+        def by_qr() -> Slope:
+            triangle = upper, norms = Triangle.of(columns, schedule)
+            reduced = Reduced(upper, jnp.array(False), triangle.solve(upper[:, -1], schedule))
+            return cls(norms[-1], norms[:-1], einsum("i,ij->j", upper[:, -1], upper[:, :-1]), reduced)
+
+        return when(~mild, by_qr, cls(norms[-1], norms[:-1], gram[:, -1], Reduced(gram, mild, fit)))
+
+    @classmethod
+    def of_products(cls, function: Residuals, x: Array) -> "Slope":
+        residuals, product = function.linearized(x)
+        # A NaN would be lost in the largest entry of a long vector.
+        transpose, size = transposed(product, x), norm(residuals) + jnp.sum(0 * residuals)
+        norms = estimated_norms(transpose, len(residuals), x.dtype)
+        return cls(size, norms, ratio(transpose(ratio(residuals, size)), norms))
+
+
+class Factored(NamedTuple):
+    slope: Slope
+    reduced: Reduced
+    schedule: Schedule
+
+    def is_deficient(self) -> Array:
+        return jnp.any(diagonal_of(self.reduced.matrix) == 0)
+
+    def curvature(self, step: Array) -> Array:
+        """`|J step|^2 / |r|^2`."""
+        unit = ratio(step * self.slope.norms, self.slope.size)
+        image = jnp.sum(self.reduced.matrix[:, :-1] * unit, axis=1)
+        return jnp.abs(jnp.sum(image * pick(self.reduced.is_gram, unit, image)))
+
+    def step(
+        self, damping: Array | None, scale: Array, free: Array | None, offset: Array | None
+    ) -> tuple[Array, Array]:
+        """The step in the `free` variables that minimizes `|r + J (offset + step)|^2 + damping |scale step|^2`,
+        and whether it was found in full.
+        """
+        (matrix, is_gram, fit), (size, norms, _, _), n = self.reduced, self.slope, len(scale)
+        if damping is None and free is None:
+            return -ratio(fit * size, norms), jnp.array(True)
+        shrunk = ratio(norms if free is None else pick(free, norms, 0), scale)
+        # A variable that is held, or that does not matter, gets an equation of its own.
+        lift = pick(shrunk == 0, 1, 0 * shrunk if damping is None else damping)
+        if offset is not None:
+            shift = jnp.sum(matrix[:, :-1] * ratio(offset * norms, size), axis=1)
+            matrix += shift[:, None] * (np.arange(n + 1) == n)
+        matrix *= jnp.append(shrunk, 1)
+        diagonal = np.eye(n, n + 1, dtype=size.dtype)
+        fit, _ = solve_normal(pick(is_gram, matrix, 0) * shrunk[:, None] + lift[:, None] * diagonal, self.schedule)
+
+        def by_qr() -> Array:
+            below = diagonal * pick(lift > 0, jnp.sqrt(pick(lift > 0, lift, 1)), 0)[:, None]
+            return Triangle.of(jnp.concatenate([matrix, below]).T, self.schedule).solution(self.schedule)
+
+        return -ratio(when(~is_gram, by_qr, fit) * size, scale), jnp.array(True)
+
+
+class MatrixFree(NamedTuple):
+    slope: Slope
+    product: Linear
+    schedule: Schedule
+
+    def is_deficient(self) -> Array:
+        return jnp.any(self.slope.norms == 0)
+
+    def curvature(self, step: Array) -> Array:
+        return jnp.sum(jnp.square(ratio(self.product(step), self.slope.size)))
+
+    def step(
+        self, damping: Array | None, scale: Array, free: Array | None, offset: Array | None
+    ) -> tuple[Array, Array]:
+        size, norms, cosines, _ = self.slope
+        eps, transpose = epsilon(size.dtype), transposed(self.product, norms)
+        units = ratio(1 if free is None else free.astype(size.dtype), scale)
+        slope = cosines * norms if offset is None else cosines * norms + transpose(ratio(self.product(offset), size))
+
+        def normal(vector: Array) -> Array:
+            image = units * transpose(self.product(units * vector))
+            return image if damping is None else image + damping * vector
+
+        tol = jnp.asarray(min(eps ** (0.5 if damping is None else 0.25), 1e-3), size.dtype)
+        radius, trips = jnp.full_like(size, jnp.inf), self.schedule.trips_per_test
+        solved = truncated_cg(normal, -units * slope, radius, tol, 20 * len(norms) + 100, trips)
+        return solved.x * units * size, solved.whole
+
+
+Model = Factored | MatrixFree
+
+
+def model_at(function: Residuals, x: Array, slope: Slope, schedule: Schedule) -> Model:
+    if slope.reduced is None:
+        return MatrixFree(slope, function.linearized(x)[1], schedule)
+    return Factored(slope, slope.reduced, schedule)
+
+
+def predicted_fall(model: Model, step: Array) -> Array:
+    """The share of `|r|^2` that the model expects `step` to remove."""
+    size, norms, cosines, _ = model.slope
+    return -2 * jnp.sum(cosines * ratio(step * norms, size)) - model.curvature(step)
+
+
+def damped_point(
+    model: Model, function: Residuals, x: Array, free: Array | None, damping: Array | None, scale: Array, length: Array
+) -> tuple[Array, Array]:
+    """The next point to try, and the fall that the model predicts there."""
+    point = x + length * model.step(damping, scale, free, None)[0]
+    if function.box is None or free is None:
+        return point, predicted_fall(model, point - x)
+    # Cutting a step short in some variables spoils it for the rest, so they are solved for again.
+    cut = function.clip(point)
+    hit = cut != point
+
+    def solve_again() -> Array:
+        rest = length * model.step(damping, scale, free & ~hit, pick(hit, cut - x, 0) / length)[0]
+        return function.clip(pick(hit, cut, x + rest))
+
+    again = when(jnp.any(hit), solve_again, cut)
+    falls = predicted_fall(model, cut - x), predicted_fall(model, again - x)
+    return pick(falls[1] > falls[0], again, cut), jnp.maximum(*falls)

@@ -1,0 +1,198 @@
+"""A linear least-squares problem on flat vectors: its two ways of solution, and its derivatives."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_lab.core.arrays import epsilon, largest, pick, ratio, static
+from jaxopt_lab.core.implicit import Linear, Optimality, constant, differentiated_as, with_derivatives
+from jaxopt_lab.core.loop import Controls
+from jaxopt_lab.core.precision import matmul
+from jaxopt_lab.core.result import Result
+from jaxopt_lab.core.tiles import when
+from jaxopt_lab.linear.dense import as_real_matrix
+from jaxopt_lab.linear.normal import NormalEquations, estimated_norms, transposed
+from jaxopt_lab.linear.operators import Operator
+from jaxopt_lab.linear.pseudoinverse import Pseudoinverse
+from jaxopt_lab.linear.recurrence import CGState, blank_state
+from jaxopt_lab.linear.sparse import SparseMatrix
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """All of the problem but its right-hand side."""
+
+    operator: Operator
+    weights: Array | None
+    ridge: Array | None
+    rows: int = static()
+
+    def weighted(self, vector: Array) -> Array:
+        return vector if self.weights is None else self.weights * vector
+
+    def value(self, x: Array, b: Array) -> Array:
+        residual = self.operator(x) - b
+        return jnp.sum(self.weighted(residual) * residual) / 2 + (
+            0 if self.ridge is None else self.ridge * jnp.sum(x * x) / 2
+        )
+
+    def gradient(self, x: Array, b: Any) -> Array:
+        slope = transposed(self.operator, x)(self.weighted(self.operator(x) - b))
+        return slope if self.ridge is None else slope + self.ridge * x
+
+    def normal(self, x: Array) -> Array:
+        return self.gradient(x, 0)
+
+    def blank(self) -> Array:
+        return jnp.zeros(self.operator.layout.size, self.operator.layout.dtype)
+
+    @property
+    def is_penalized(self) -> Array:
+        return jnp.array(False) if self.ridge is None else self.ridge > 0
+
+
+class Direct(NamedTuple):
+    """The solution by factors of the weighted matrix, which has the ridge as further rows."""
+
+    inverse: Pseudoinverse
+    # A wide matrix with a ridge is first cut down to this basis of its rows.
+    basis: Array | None
+
+    @classmethod
+    def of(cls, design: Design, controls: Controls) -> "Direct":
+        matrix, basis = _as_dense(design.operator), None
+        if design.weights is not None:
+            matrix = matrix * jnp.sqrt(design.weights)[:, None]
+        if design.ridge is not None:
+            if matrix.shape[1] > 2 * len(matrix):
+                basis, upper = jnp.linalg.qr(matrix.T)
+                matrix = upper.T
+            matrix = jnp.concatenate([matrix, jnp.sqrt(design.ridge) * jnp.eye(matrix.shape[1], dtype=matrix.dtype)])
+        return cls(Pseudoinverse.of(matrix, controls.schedule), basis)
+
+    def rank(self, design: Design) -> Array:
+        return pick(design.is_penalized & (self.basis is not None), design.operator.layout.size, self.inverse.rank)
+
+    def is_regular(self, design: Design, _: Controls) -> Array:
+        return self.rank(design) == design.operator.layout.size
+
+    def fit(self, design: Design, b: Array, start: CGState | None, controls: Controls) -> Result:
+        b = b if design.weights is None else b * jnp.sqrt(design.weights)
+        b = jnp.pad(b, (0, len(self.inverse.matrix) - len(b)))
+        result = self.inverse.solve(b, None, start and self._reduced(start.x), controls)
+        history, x = result.history, self._expanded(result.x)
+        if history and history.x is not None:
+            history = dataclasses.replace(history, x=jax.vmap(self._expanded)(history.x))
+        return dataclasses.replace(result, x=x, history=history, state=blank_state(x))
+
+    def solve_normal(self, design: Design, rhs: Array, controls: Controls) -> tuple[Array, Array]:
+        inside = self._reduced(rhs)
+        result = self.inverse.solve(jnp.zeros_like(self.inverse.matrix[:, 0]), inside, None, controls)
+        outside = 0 if self.basis is None else ratio(rhs - self._expanded(inside), jnp.asarray(design.ridge))
+        return self._expanded(result.x) + outside, result.success
+
+    def _reduced(self, x: Array) -> Array:
+        return x if self.basis is None else matmul(x, self.basis)
+
+    def _expanded(self, x: Array) -> Array:
+        return x if self.basis is None else matmul(self.basis, x)
+
+
+def _as_dense(operator: Operator) -> Array:
+    source, layout = operator.source, operator.layout
+    if isinstance(source, SparseMatrix):
+        rows, columns, values, shape = source.entries()
+        return as_real_matrix(jnp.zeros(shape, values.dtype).at[rows, columns].add(values))
+    if operator.is_matrix:
+        return as_real_matrix(source)
+    return jax.vmap(operator, out_axes=1)(jnp.eye(layout.size, dtype=layout.dtype))
+
+
+class Iterative(NamedTuple):
+    """The solution by CG."""
+
+    norms: Array
+    scaling: Array
+
+    @classmethod
+    def of(cls, design: Design, controls: Controls) -> "Iterative":
+        x, source = design.blank(), design.operator.source
+        weights = design.weighted(jnp.ones(design.rows, x.dtype))
+        if isinstance(source, SparseMatrix) and source.dtype.kind == "f":
+            peak = largest(source.stored)
+            squares = dataclasses.replace(source, stored=jnp.square(ratio(source.stored, peak)))
+            norms = peak * jnp.sqrt(transposed(squares.__matmul__, x)(weights))
+        else:
+            transpose = transposed(design.operator, x)
+            norms = estimated_norms(lambda probe: transpose(jnp.sqrt(weights) * probe), design.rows, x.dtype)
+        norms = norms if design.ridge is None else jnp.hypot(norms, jnp.sqrt(design.ridge))
+        # A slight ridge is unique in name only: CG would stop before it had emptied the null space.
+        firm = (
+            jnp.array(False) if design.ridge is None else design.ridge > epsilon(x.dtype) ** 0.25 * largest(norms) ** 2
+        )
+        equations = NormalEquations(design.normal, norms)
+        return cls(norms, equations.may_scale(firm, design.rows >= len(x), controls))
+
+    def rank(self, _: Design) -> None:
+        return None
+
+    def is_regular(self, design: Design, controls: Controls) -> Array:
+        known = design.is_penalized | self.scaling
+        regular = NormalEquations(design.normal, self.norms).is_regular
+        return when(~known, lambda: regular(controls), known) & jnp.all(self.norms > 0)
+
+    def fit(self, design: Design, b: Array, start: CGState | None, controls: Controls) -> Result:
+        rhs = -design.gradient(design.blank(), b)
+        result = NormalEquations(design.normal, self.norms).solve(rhs, self.scaling, start, controls)
+        at_zero, history = jnp.sum(design.weighted(b) * b) / 2, result.history
+        history = history and dataclasses.replace(history, value=history.value + at_zero)
+        return dataclasses.replace(result, value=design.value(result.x, b), history=history)
+
+    def solve_normal(self, design: Design, rhs: Array, controls: Controls) -> tuple[Array, Array]:
+        result = NormalEquations(design.normal, self.norms).solve(rhs, self.scaling, None, controls)
+        return result.x, result.success
+
+
+class Fitted(NamedTuple):
+    design: Design
+    b: Array
+    method: Any
+    controls: Controls  # for the solves that derivatives need
+    regular: Any = None
+
+
+def differentiable(x: Array, value: Array, solved: Array, fitted: Fitted) -> tuple[Array, Array]:
+    """The solution and its value as functions of the data. At a deficient rank, the rank is taken to stay."""
+    return differentiated_as(_implicitly, (x, value), (x, value, solved, fitted))
+
+
+def _implicitly(operands: tuple[Array, Array, Array, Fitted]) -> tuple[Array, Array]:
+    """With N the normal matrix, the least norm means `x = N z` for some z, which joins the unknowns."""
+    x, value, solved, (design, _, method, controls, _) = constant(operands)
+    regular = method.is_regular(design, controls)
+    z = when(solved & ~regular, lambda: method.solve_normal(design, x, controls)[0], jnp.zeros_like(x))
+    outputs = jnp.concatenate([x, z]), value, None
+    rule = Optimality(_conditions, _solve_conditions)
+    both, value, _ = with_derivatives(rule, outputs, solved, operands[3]._replace(regular=regular))
+    return both[: len(x)], value
+
+
+def _conditions(both: Array, fitted: Fitted) -> tuple[Array, Array, None]:
+    (x, z), design = jnp.split(both, 2), fitted.design
+    return jnp.concatenate([x - design.normal(z), -design.gradient(x, fitted.b)]), design.value(x, fitted.b), None
+
+
+def _solve_conditions(_: Linear, rhs: Array, __: Array, fitted: Fitted) -> tuple[Array, Array]:
+    """Solve the symmetric system `[[I, -N], [-N, 0]]`."""
+    design, _b, method, controls, regular = constant(fitted)
+    solve = functools.partial(method.solve_normal, design, controls=controls)
+    first, second = jnp.split(rhs, 2)
+    in_range, projected = when(~regular, lambda: solve(design.normal(first)), (first, jnp.array(True)))
+    x, found_x = solve(-second)
+    z, found_z = solve(x - in_range)
+    return jnp.concatenate([x + (first - in_range), z]), projected & found_x & found_z

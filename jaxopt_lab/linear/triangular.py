@@ -1,0 +1,99 @@
+"""QR without Q, for a least-squares problem that is given by its columns along axis 0, with the target last."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_lab.core.arrays import epsilon, pick, ratio
+from jaxopt_lab.core.implicit import constant, differentiated_as
+from jaxopt_lab.core.precision import einsum
+from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.tiles import tiled
+from jaxopt_lab.linear.dense import diagonal_of, singly
+
+
+class Triangle(NamedTuple):
+    """R for the columns scaled to unit norm. The row of a column that depends on earlier ones is zero."""
+
+    upper: Array  # (n, n + 1)
+    norms: Array  # (n + 1,)
+
+    @classmethod
+    def of(cls, columns: Array, schedule: Schedule) -> "Triangle":
+        peaks = lax.stop_gradient(jnp.max(jnp.abs(columns), axis=1))
+        columns = ratio(columns, peaks[:, None], 0 * columns)
+        squares = jnp.sum(columns * columns, axis=1)
+        lengths = pick(squares == 0, 0, jnp.sqrt(pick(squares == 0, 1, squares)))
+        columns = columns * ratio(1, lengths)[:, None]
+        cutoff = rank_cutoff(columns.shape[1], columns.dtype)
+        if len(columns) <= schedule.max_array_qr_size:
+            return cls(_gram_schmidt(columns, cutoff), peaks * lengths)
+        upper = tiled(lambda columns: _householder(columns, cutoff), 1)(constant(columns))
+        return cls(differentiated_as(_by_cholesky, upper, columns), peaks * lengths)
+
+    @property
+    def independent(self) -> Array:
+        return diagonal_of(self.upper) != 0
+
+    def solution(self, schedule: Schedule) -> Array:
+        """The coefficients that best fit the target."""
+        return ratio(self.solve(self.upper[:, -1], schedule) * self.norms[-1], self.norms[:-1])
+
+    def solve(self, rhs: Array, schedule: Schedule) -> Array:
+        """`R^-1 rhs`, for an `rhs` that is zero wherever a row is."""
+        upper, n, trailing = self.upper[:, :-1], len(rhs), tuple(range(1, rhs.ndim))
+        if n >= schedule.max_array_qr_size:
+            regular = upper + jnp.diag((~self.independent).astype(upper.dtype))
+            return singly(lambda operands: jax.scipy.linalg.solve_triangular(*operands), (regular, rhs))
+
+        def step(i: Array, x: Array) -> Array:
+            j = n - 1 - i
+            column = lax.dynamic_index_in_dim(upper, j, 1, keepdims=False)
+            entry = ratio(_at(x, j), _at(column, j))
+            index, column = (lax.expand_dims(vector, trailing) for vector in (jnp.arange(n), column))
+            return pick(index == j, entry, x - entry * column)
+
+        return lax.fori_loop(0, n, step, rhs)
+
+
+def rank_cutoff(size: int, dtype: Any) -> float:
+    """What rounding leaves of a dependent unit column. A cutoff in proportion to `size` would drop real ones."""
+    return epsilon(dtype) * (4 + size**0.5)
+
+
+def _gram_schmidt(columns: Array, cutoff: float) -> Array:
+    """The modified process, which passes over a column once no more than `cutoff` is left of it."""
+    n, index = len(columns) - 1, jnp.arange(len(columns))
+
+    def step(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        work, upper = carry
+        column = _at(work, j)
+        dots = einsum("ij,j->i", work, column)
+        keep = _at(dots, j) > cutoff**2
+        pivot = pick(keep, _at(dots, j), 1)
+        shares = pick(keep & (index >= j), dots / pivot, 0)
+        return work - shares[:, None] * column, lax.dynamic_update_index_in_dim(upper, shares * jnp.sqrt(pivot), j, 0)
+
+    return lax.fori_loop(0, n, step, (columns, jnp.zeros((n, n + 1), columns.dtype)))[1]
+
+
+def _householder(columns: Array, cutoff: float) -> Array:
+    upper = jnp.linalg.qr(columns.T, mode="r")[: len(columns) - 1]
+    upper = jnp.pad(upper, ((0, len(columns) - 1 - len(upper)), (0, 0)))
+    pivots = diagonal_of(upper)
+    # A reflection along mere rounding spoils a whole row.
+    spoiled = jnp.any(jnp.abs(pivots) <= cutoff)
+    return lax.cond(spoiled, lambda: _gram_schmidt(upper.T, cutoff), lambda: upper * jnp.sign(pivots)[:, None])
+
+
+def _by_cholesky(columns: Array) -> Array:
+    """The same factor in a form that has a derivative when the target is fitted exactly, as QR's has not."""
+    gram = einsum("ik,jk->ij", columns[:-1], columns)
+    lower = jnp.linalg.cholesky(gram[:, :-1])
+    return jnp.column_stack([lower.T, jax.scipy.linalg.solve_triangular(lower, gram[:, -1], lower=True)])
+
+
+def _at(array: Array, j: Array) -> Array:
+    return lax.dynamic_index_in_dim(array, j, keepdims=False)
