@@ -119,10 +119,10 @@ def test_a_peak_that_starts_far_from_the_data_is_no_success():
     "solver", [None, *thorough(jl.GaussNewton(), jl.LevenbergMarquardt(matrix_free=True))], ids=name_of
 )
 def test_bounds_hold_at_every_evaluation(solver, x64):  # C20
-    seen, bounds = [], ([0, 0, -1], [2.2, 5, 0.4])
+    seen, bounds = [], ([0, 0, -1], [2.25, 5, 0.375])
 
     def watched(p):
-        jax.debug.callback(seen.append, p)
+        jax.debug.callback(lambda p: seen.append(np.array(p)), p)
         return decay(p)
 
     result = jl.least_squares(watched, [9, 1, 0], solver, bounds=bounds).check()
@@ -206,7 +206,7 @@ def test_a_residual_with_only_a_reverse_derivative(x64):
     from jax.experimental.ode import odeint
 
     def residual(k):
-        return odeint(lambda y, _, k: -k * y, 1.0, TIMES, k, rtol=1e-10, atol=1e-10) - np.exp(-0.7 * TIMES)
+        return odeint(lambda y, _, k: -k * y, 1.0, TIMES.copy(), k, rtol=1e-10, atol=1e-10) - np.exp(-0.7 * TIMES)
 
     assert_close(jl.least_squares(residual, 2.0).check().x, 0.7, rtol=1e-7)
 
@@ -226,7 +226,7 @@ def test_derivatives_of_the_fit_and_of_its_errors(x64):
 )
 def test_steps_converge_stay_finite_and_are_differentiable(solver, x64):
     def run(shift, steps):
-        return run_steps(solver, decay, [1.0, 4, 0], steps, (DECAY + shift,))
+        return run_steps(solver, decay, [1.0, 4, 0], steps, (DECAY + shift * np.sin(TIMES),))
 
     state, info = jax.jit(run, static_argnums=1)(0.0, 60)
     assert_close(state.x, by_scipy().x, rtol=1e-6)

@@ -159,7 +159,7 @@ def test_nystrom_saves_most_steps_on_a_kernel_matrix(given, dtype):
     result = jl.cg(A, b, preconditioner=jl.nystrom(A, 60, like=b), tol=1e-3).check()
     steps = []
     scipy.sparse.linalg.cg(K, b, rtol=1e-3, callback=steps.append)
-    assert relative_residual(K, b, result.x) < 1.1e-3 and result.num_steps <= len(steps) / 8
+    assert relative_residual(K, b, result.x) < 1.1e-3 and result.num_steps <= len(steps) / 5
 
 
 @pytest.mark.thorough

@@ -106,6 +106,8 @@ def _is_doubtful(descent: Descent, outcome: Outcome, x0: Array) -> Array:
     if function.square:
         return (outcome.verdict.error > jnp.maximum(controls.floor_tol, function.eps**0.5)) & (controls.tol > 0)
     blur = function.eps**0.5 * (jnp.abs(at.x) + ratio(at.slope.size, at.slope.norms))
+    if function.box:
+        blur = pick(function.box.free(at.x, at.slope.cosines), blur, -1)
     doubtful = outcome.singular | jnp.any(jnp.abs(at.x - x0) <= blur)
     if not descent.is_matrix_free:
         index = jnp.arange(len(x0))

@@ -62,7 +62,7 @@ class Slope(NamedTuple):
         fit, mild = solve_normal(gram, schedule)
 
         def by_qr() -> Slope:
-            triangle = upper, norms = Triangle.of(columns, schedule)
+            triangle = upper, _, norms = Triangle.of(columns, schedule)
             reduced = Reduced(upper, jnp.array(False), triangle.solve(upper[:, -1], schedule))
             return cls(norms[-1], norms[:-1], einsum("i,ij->j", upper[:, -1], upper[:, :-1]), reduced)
 

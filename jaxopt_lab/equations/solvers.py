@@ -180,6 +180,8 @@ class _Guarded(ResidualSolver):
         return pick(damped, caution * (_LEAST_DAMPING / _SHORTEST), 0), pick(damped, 1, 1 / (1 + caution))
 
     def after_success(self, caution: Array, quality: Array, onward: Array) -> Array:
+        if self.takes_any:
+            return jnp.zeros_like(caution)
         damped = LevenbergMarquardt().after_success(caution, quality, onward)
         return pick(
             caution > _SHORTEST,

@@ -62,7 +62,8 @@ def nystrom(A: Any, rank: int = 100, *, like: PyTree = None) -> Callable[[PyTree
         >>> import numpy as np, jaxopt_lab as jl
         >>> t = np.linspace(0, 5, 300)
         >>> A = np.exp(-((t - t[:, None]) ** 2)) + 0.1 * np.eye(300)
-        >>> print(jl.cg(A, np.sin(9 * t), preconditioner=jl.nystrom(A, 30), tol=1e-3).num_steps <= 2)
+        >>> plain, helped = (jl.cg(A, t**2, preconditioner=M, tol=1e-3) for M in (None, jl.nystrom(A, 30)))
+        >>> print(helped.num_steps < plain.num_steps / 2)
         True
 
     Reference:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import epsilon, pick, ratio
@@ -15,9 +16,10 @@ from jaxopt_lab.linear.dense import diagonal_of, singly
 
 
 class Triangle(NamedTuple):
-    """R for the columns scaled to unit norm. The row of a column that depends on earlier ones is zero."""
+    """R for the columns scaled to unit norm. The row of a column that depends on the others is zero."""
 
-    upper: Array  # (n, n + 1)
+    upper: Array  # (n, n + 1), and triangular if rows and columns are taken in `order`
+    order: Array
     norms: Array  # (n + 1,)
 
     @classmethod
@@ -29,9 +31,9 @@ class Triangle(NamedTuple):
         columns = columns * ratio(1, lengths)[:, None]
         cutoff = rank_cutoff(columns.shape[1], columns.dtype)
         if len(columns) <= schedule.max_array_qr_size:
-            return cls(_gram_schmidt(columns, cutoff), peaks * lengths)
-        upper = tiled(lambda columns: _householder(columns, cutoff), 1)(constant(columns))
-        return cls(differentiated_as(_by_cholesky, upper, columns), peaks * lengths)
+            return cls(*_gram_schmidt(columns, cutoff), peaks * lengths)
+        upper, order = tiled(lambda columns: _householder(columns, cutoff), 1)(constant(columns))
+        return cls(differentiated_as(_by_cholesky, upper, (columns, order)), order, peaks * lengths)
 
     @property
     def independent(self) -> Array:
@@ -46,10 +48,13 @@ class Triangle(NamedTuple):
         upper, n, trailing = self.upper[:, :-1], len(rhs), tuple(range(1, rhs.ndim))
         if n >= schedule.max_array_qr_size:
             regular = upper + jnp.diag((~self.independent).astype(upper.dtype))
-            return singly(lambda operands: jax.scipy.linalg.solve_triangular(*operands), (regular, rhs))
+            operands = regular[self.order][:, self.order], rhs[self.order]
+            return singly(lambda operands: jax.scipy.linalg.solve_triangular(*operands), operands)[
+                jnp.argsort(self.order)
+            ]
 
         def step(i: Array, x: Array) -> Array:
-            j = n - 1 - i
+            j = _at(self.order, n - 1 - i)
             column = lax.dynamic_index_in_dim(upper, j, 1, keepdims=False)
             entry = ratio(_at(x, j), _at(column, j))
             index, column = (lax.expand_dims(vector, trailing) for vector in (jnp.arange(n), column))
@@ -63,36 +68,41 @@ def rank_cutoff(size: int, dtype: Any) -> float:
     return epsilon(dtype) * (4 + size**0.5)
 
 
-def _gram_schmidt(columns: Array, cutoff: float) -> Array:
-    """The modified process, which passes over a column once no more than `cutoff` is left of it."""
-    n, index = len(columns) - 1, jnp.arange(len(columns))
+def _gram_schmidt(columns: Array, cutoff: float) -> tuple[Array, Array]:
+    """The modified process. Long columns go first, so that no more than `cutoff` is left of a dependent one."""
+    n, index = len(columns) - 1, jnp.arange(len(columns), dtype=np.int32)
 
-    def step(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        work, upper = carry
+    def step(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        work, upper, order, waiting = carry
+        squares = pick(waiting & (index < n), jnp.sum(constant(work) ** 2, axis=1), -1)
+        j = jnp.min(pick(waiting & ~(squares < jnp.max(squares) / 2), index, n - 1))
         column = _at(work, j)
         dots = einsum("ij,j->i", work, column)
         keep = _at(dots, j) > cutoff**2
         pivot = pick(keep, _at(dots, j), 1)
-        shares = pick(keep & (index >= j), dots / pivot, 0)
-        return work - shares[:, None] * column, lax.dynamic_update_index_in_dim(upper, shares * jnp.sqrt(pivot), j, 0)
+        shares = pick(keep & waiting, dots / pivot, 0)
+        upper = lax.dynamic_update_index_in_dim(upper, shares * jnp.sqrt(pivot), j, 0)
+        return work - shares[:, None] * column, upper, pick(index[:-1] == i, j, order), waiting & (index != j)
 
-    return lax.fori_loop(0, n, step, (columns, jnp.zeros((n, n + 1), columns.dtype)))[1]
+    return lax.fori_loop(0, n, step, (columns, jnp.zeros((n, n + 1), columns.dtype), index[:-1], index >= 0))[1:3]
 
 
-def _householder(columns: Array, cutoff: float) -> Array:
-    upper = jnp.linalg.qr(columns.T, mode="r")[: len(columns) - 1]
-    upper = jnp.pad(upper, ((0, len(columns) - 1 - len(upper)), (0, 0)))
+def _householder(columns: Array, cutoff: float) -> tuple[Array, Array]:
+    n = len(columns) - 1
+    upper = jnp.linalg.qr(columns.T, mode="r")[:n]
+    upper = jnp.pad(upper, ((0, n - len(upper)), (0, 0)))
     pivots = diagonal_of(upper)
-    # A reflection along mere rounding spoils a whole row.
-    spoiled = jnp.any(jnp.abs(pivots) <= cutoff)
-    return lax.cond(spoiled, lambda: _gram_schmidt(upper.T, cutoff), lambda: upper * jnp.sign(pivots)[:, None])
+    # Without a choice of order, small pivots magnify the rounding that a dependent column leaves.
+    doubtful = jnp.any(jnp.abs(pivots) <= jnp.maximum(cutoff, epsilon(upper.dtype) ** 0.6))
+    plain = upper * jnp.sign(pivots)[:, None], jnp.arange(n, dtype=np.int32)
+    return lax.cond(doubtful, lambda: _gram_schmidt(upper.T, cutoff), lambda: plain)
 
 
-def _by_cholesky(columns: Array) -> Array:
+def _by_cholesky(operands: tuple[Array, Array]) -> Array:
     """The same factor in a form that has a derivative when the target is fitted exactly, as QR's has not."""
-    gram = einsum("ik,jk->ij", columns[:-1], columns)
-    lower = jnp.linalg.cholesky(gram[:, :-1])
-    return jnp.column_stack([lower.T, jax.scipy.linalg.solve_triangular(lower, gram[:, -1], lower=True)])
+    columns, order = operands
+    gram = einsum("ik,jk->ij", columns[order], columns)
+    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(gram[:, order]), gram, lower=True)[jnp.argsort(order)]
 
 
 def _at(array: Array, j: Array) -> Array:
