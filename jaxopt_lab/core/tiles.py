@@ -17,6 +17,8 @@ from jaxopt_lab.core.staging import byte_size
 
 T = TypeVar("T")
 Batched = Callable[[int, PyTree, PyTree], PyTree]  # (size, which leaves are mapped, operands) -> outputs
+# Calling a kernel can take a microsecond, so one call solves a group of small problems in turn.
+_LEAST_GROUP, _MAX_GROUP, _GROUP_BYTES = 8, 64, 2**15
 
 
 def tile_size(problem_bytes: int, schedule: Schedule) -> int:
@@ -96,7 +98,17 @@ def run_tiled(solve: Callable[[PyTree], T], operands: PyTree, tile: int, schedul
         shared = byte_size(operands) - mapped_bytes(mapped, operands)
         if not size or (tile > 1 and shared > schedule.max_kernel_shared_bytes):
             return _in_tiles(solve, tile, size, mapped, operands)
-        return _in_tiles(kernel, 1, size, mapped, operands)
+        group = even_split(
+            size, max(1, min(_MAX_GROUP, _GROUP_BYTES * size // max(mapped_bytes(mapped, operands), 1)))
+        )[1]
+        if group < _LEAST_GROUP:
+            return _in_tiles(kernel, 1, size, mapped, operands)
+
+        def solve_group(operands: PyTree) -> T:
+            in_turn = functools.partial(map_tiles, solve, None, group, mapped)
+            return tiled(as_one_kernel(in_turn, operands, schedule) or in_turn, 1)(operands)
+
+        return map_tiles(solve_group, group, size, mapped, operands)
 
     return with_batching(kernel, batched)(operands)
 

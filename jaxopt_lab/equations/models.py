@@ -165,7 +165,12 @@ def damped_point(
     model: Model, function: Residuals, x: Array, free: Array | None, damping: Array | None, scale: Array, length: Array
 ) -> tuple[Array, Array]:
     """The next point to try, and the fall that the model predicts there."""
-    point = x + length * model.step(damping, scale, free, None)[0]
+    if isinstance(model, Factored) and damping is not None and free is None:
+        # The undamped step is at hand already.
+        undamped = model.step(None, scale, None, None)[0]
+        point = x + length * when(damping > 0, lambda: model.step(damping, scale, None, None)[0], undamped)
+    else:
+        point = x + length * model.step(damping, scale, free, None)[0]
     if function.box is None or free is None:
         return point, predicted_fall(model, point - x)
     # Cutting a step short in some variables spoils it for the rest, so they are solved for again.

@@ -1,8 +1,10 @@
 """The pseudo-inverse of a dense matrix, and solves with it that are refined in extended precision."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,93 +12,117 @@ from jax import Array, lax
 
 from jaxopt_lab.core.arrays import epsilon, is_finite, largest, pick, ratio
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure
-from jaxopt_lab.core.precision import matmul
+from jaxopt_lab.core.precision import einsum, matmul
 from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.core.tiles import tiled, when
-from jaxopt_lab.linear.dense import inverse_cholesky
+from jaxopt_lab.core.staging import byte_size
+from jaxopt_lab.core.tiles import batch_maximum, run_tiled, tile_size, tiled, when
+from jaxopt_lab.linear.dense import diagonal_of, inverse_cholesky
 from jaxopt_lab.linear.recurrence import power_of_two
 from jaxopt_lab.linear.triangular import rank_cutoff
 
+T = TypeVar("T")
+_SMALL = 2**14
 # A wider matrix is not searched for groups of columns that depend on each other.
 _MAX_GROUPED = 1024
 
 
 class Pseudoinverse(NamedTuple):
-    """With `A diag(scale) = matrix`, the pseudo-inverse of `A'A` is near `diag(scale) left right' diag(scale)`."""
+    """The pseudo-inverse of `A'A` is near `diag(scale) left right' diag(scale)`."""
 
     matrix: Array
-    scale: Array
+    scale: Array  # powers of two, which bring the entries of each column below 1 with no rounding
     left: Array
     right: Array
     rank: Array
+    hard: Array  # the matrix is badly conditioned, or its squares are out of range
 
     @classmethod
     def of(cls, matrix: Array, schedule: Schedule) -> "Pseudoinverse":
-        m, n = matrix.shape
-        # Powers of two scale exactly.
-        scale = 0.5 / power_of_two(largest(matrix))
-        matrix = matrix * scale
-        if m < n:
-            return cls(matrix, scale, *tiled(_by_singular_values, 1)((matrix, scale)))
-        gram = matmul(matrix.T, matrix)
-        root = inverse_cholesky(gram, schedule).T
-        # Where the normal equations keep most of the digits, refinement restores the rest.
-        mild = jnp.max(jnp.sum(root * root, axis=1) * jnp.diagonal(gram)) < epsilon(gram.dtype) ** -0.5 / n**0.5
-        hard = ~(mild & is_finite(root.ravel())) & is_finite(gram.ravel())
-        easy = root, root, jnp.int32(n)
-
-        # One problem at a time: each takes its own branch, and batched library calls can deadlock a CPU.
-        def decompose(operands: Any) -> Any:
-            return lax.cond(operands[0], lambda: _by_singular_values(operands[2]), lambda: operands[1])
-
-        return cls(matrix, scale, *when(hard, lambda: tiled(decompose, 1)((hard, easy, (matrix, scale))), easy))
+        return cls(matrix, *_tiled_if_small(functools.partial(_factor, schedule), matrix, matrix, schedule))
 
     def solve(self, b: Array, extra: Array | None, start: Array | None, controls: Controls) -> Result:
         """The least x with `A'A x = A'b + extra`. Each step solves for the error of the last."""
-        eps, scale = epsilon(b.dtype), self.scale
-        bits = (jnp.finfo(b.dtype).nmant - math.ceil(math.log2(max(self.matrix.shape)))) // 2
-        coarse, fine = _split(self.matrix, 1.0, bits)
-        unit = power_of_two(largest(b if extra is None else jnp.concatenate([b, extra * scale])))
-        b, pull = b / unit, 0 if extra is None else extra * scale / unit
+        operands = self, b, extra, start, controls
+        return _tiled_if_small(lambda operands: _refine(*operands), operands, self.matrix, controls.schedule)
 
-        def correction(slope: Array) -> Array:
-            return matmul(self.left, matmul(slope, self.right))
 
-        def trip(carry: tuple[Array, Array, Array, Array], _: Array) -> tuple[Any, Report]:
-            y, step, last, steps = carry
-            y = y + step
-            residual = -_accurately(coarse, fine, y, -b, bits)
-            step = correction(_accurately(coarse.T, fine.T, residual, pull, bits))
-            size = largest(y) + largest(b)
-            error = ratio(largest(step), size, jnp.sign(largest(step)))
-            # Small coefficients go on converging after the large ones.
-            each = largest(ratio(step, jnp.abs(y) + eps**0.5 * size, jnp.sign(step)))
-            exhausted = (error >= 0.7 * last) & (last < jnp.inf)
-            return (y, step, pick(steps > 0, error, jnp.inf), jnp.int32(1)), Report(
-                x=y * scale * unit,
-                value=0.5 * jnp.sum(jnp.square(residual * unit)),
-                error=error,
-                steps=steps,
-                at_rest=jnp.array(True),
-                verified=exhausted | (each <= controls.tol),
-                exhausted=exhausted,
-                failure=first_failure((~is_finite(step), Status.NONFINITE)),
-            )
+def _tiled_if_small(function: Callable[[Any], T], operands: Any, matrix: Array, schedule: Schedule) -> T:
+    """A large matrix is most likely shared by a batch, which should then read it once."""
+    if matrix.size > _SMALL:
+        return function(operands)
+    return run_tiled(function, operands, tile_size(4 * byte_size(matrix), schedule), schedule)
 
-        y = jnp.zeros_like(scale)
-        if start is not None:
-            # What it holds of the null space would never leave.
-            y = start / scale / unit
-            y = pick(self.rank == len(y), y, correction(matmul(matmul(self.matrix, y), self.matrix)))
-        carry, result = drive(
-            trip,
-            (y, jnp.zeros_like(y), jnp.full_like(unit, jnp.inf), jnp.int32(0)),
-            controls.testing_each_trip(),
-            y,
-            unit,
+
+def _factor(schedule: Schedule, matrix: Array) -> tuple[Array, ...]:
+    """By the normal equations where they keep most of the digits, since refinement restores the rest."""
+    (m, n), info = matrix.shape, jnp.finfo(matrix.dtype)
+    gram = einsum("ki,kj->ij", matrix, matrix) if m >= n else einsum("ik,jk->ij", matrix, matrix)
+    root, diagonal = inverse_cholesky(gram, schedule), diagonal_of(gram)
+    squares = diagonal if m >= n else jnp.sum(matrix * matrix, axis=0)
+    scale = 0.5 / power_of_two(jnp.sqrt(squares))
+    mild = jnp.all(jnp.sum(root * root, axis=0) * diagonal < (info.eps * len(gram)) ** -0.5)
+    hard = ~(mild & jnp.all((diagonal > info.tiny / info.eps) & (diagonal < info.max * info.eps)))
+    inverse = (root if m >= n else matmul(matmul(root.T, root), matrix)).T / scale[:, None]
+    easy = scale, inverse, inverse, jnp.int32(len(gram))
+
+    # One problem at a time: each takes its own branch, and batched library calls can deadlock a CPU.
+    def decompose(operands: Any) -> Any:
+        hard, easy, matrix = operands
+        return lax.cond(hard & is_finite(matrix.ravel()), lambda: _by_singular_values(matrix), lambda: easy)
+
+    return *when(hard, lambda: tiled(decompose, 1)((hard, easy, matrix)), easy), hard
+
+
+def _refine(inverse: Pseudoinverse, b: Array, extra: Array | None, start: Array | None, controls: Controls) -> Result:
+    matrix, scale, left, right, rank, hard = inverse
+    eps, small = epsilon(b.dtype), matrix.size <= _SMALL
+    unit = power_of_two(largest(b if extra is None else jnp.concatenate([b, extra * scale])))
+    b, pull = b / unit, jnp.zeros_like(scale) if extra is None else extra * scale / unit
+
+    def correction(slope: Array) -> Array:
+        return matmul(left, matmul(slope, right))
+
+    def plainly(y: Array) -> tuple[Array, Array]:
+        residual = b - matmul(matrix, scale * y)
+        return residual, pull + scale * matmul(residual, matrix)
+
+    def accurately(y: Array) -> tuple[Array, Array]:
+        bits = (jnp.finfo(b.dtype).nmant - math.ceil(math.log2(max(matrix.shape)))) // 2
+        parts = _split(matrix * scale, 1.0, bits)
+        residual = _less_product(b, matmul, parts, y, bits)
+        return residual, _less_product(pull, lambda part, vector: matmul(vector, part), parts, -residual, bits)
+
+    def trip(carry: tuple[Array, Array, Array, Array], _: Array) -> tuple[Any, Report]:
+        y, step, last, steps = carry
+        y = y + step
+        # Extended precision costs three times as much, and gains a large, mild problem only its last digit or two.
+        residual, slope = accurately(y) if small else lax.cond(batch_maximum(hard), accurately, plainly, y)
+        step = correction(slope)
+        size = largest(y) + largest(b)
+        error = ratio(largest(step), size, jnp.sign(largest(step)))
+        # Small coefficients go on converging after the large ones.
+        each = largest(ratio(step, jnp.abs(y) + eps**0.5 * size, jnp.sign(step))) if small else error
+        exhausted = (error >= 0.7 * last) & (last < jnp.inf)
+        return (y, step, pick(steps > 0, error, jnp.inf), jnp.int32(1)), Report(
+            x=y * scale * unit,
+            value=0.5 * jnp.sum(jnp.square(residual * unit)),
+            error=error,
+            steps=steps,
+            at_rest=jnp.array(True),
+            verified=exhausted | (each <= controls.tol),
+            exhausted=exhausted,
+            failure=first_failure((~is_finite(step), Status.NONFINITE)),
         )
-        return dataclasses.replace(result, x=carry[0] * scale * unit)
+
+    y = jnp.zeros_like(scale)
+    if start is not None:
+        # What it holds of the null space would never leave.
+        y = start / unit
+        y = pick(rank == len(y), y / scale, correction(scale * matmul(matmul(matrix, y), matrix)))
+    first = y, jnp.zeros_like(y), jnp.full_like(unit, jnp.inf), jnp.int32(0)
+    carry, result = drive(trip, first, controls.testing_each_trip(), y, unit)
+    return dataclasses.replace(result, x=carry[0] * scale * unit)
 
 
 def _split(array: Array, bound: Any, bits: int) -> tuple[Array, Array]:
@@ -105,16 +131,19 @@ def _split(array: Array, bound: Any, bits: int) -> tuple[Array, Array]:
     return coarse, array - coarse
 
 
-def _accurately(coarse: Array, fine: Array, vector: Array, offset: Any, bits: int) -> Array:
-    """`(coarse + fine) vector + offset`. The product of the coarse parts is exact, so cancellation costs little."""
+def _less_product(offset: Array, multiply: Any, parts: tuple[Array, Array], vector: Array, bits: int) -> Array:
+    """`offset` less the product of a split matrix. That of the coarse parts is exact, so cancellation costs little.
+
+    It is a difference because XLA would fold a sum into the product, and round it with every term.
+    """
     high, low = _split(vector, 2 * power_of_two(largest(vector)), bits)
-    exact = lax.optimization_barrier(matmul(coarse, high) + offset)
-    return exact + (matmul(coarse, low) + matmul(fine, vector))
+    return (offset - multiply(parts[0], high)) - (multiply(parts[0], low) + multiply(parts[1], vector))
 
 
-def _by_singular_values(operands: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+def _by_singular_values(matrix: Array) -> tuple[Array, Array, Array, Array]:
     """The rank is judged on unit columns, and the norm is least in the columns' own units."""
-    matrix, scale = operands
+    scale = 0.5 / power_of_two(largest(matrix))
+    matrix = matrix * scale
     m, n = matrix.shape
     core = jnp.linalg.qr(matrix, mode="r") if m > n else matrix
     norms = jnp.linalg.norm(core, axis=0)
@@ -132,7 +161,7 @@ def _by_singular_values(operands: tuple[Array, Array]) -> tuple[Array, Array, Ar
         return _shortest_lift(basis, jnp.max(units) / units, kept)
 
     lift = lax.cond(rank < n, shortest, lambda: basis)
-    return lift * inverses / norms[:, None], basis * inverses / norms[:, None], rank
+    return scale, lift * inverses / norms[:, None], basis * inverses / norms[:, None], rank
 
 
 def _within_groups(units: Array, basis: Array, noise: Array) -> Array:
