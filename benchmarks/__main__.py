@@ -43,7 +43,22 @@ def main():
     parser.add_argument(
         "--only",
         nargs="+",
-        choices=["cg", "sparse", "gp", "fits", "em", "kmeans", "hmm", "plsa", "bfgs", "first", "logistic", "train"],
+        choices=[
+            "cg",
+            "sparse",
+            "gp",
+            "lstsq",
+            "fits",
+            "root",
+            "em",
+            "kmeans",
+            "hmm",
+            "plsa",
+            "bfgs",
+            "first",
+            "logistic",
+            "train",
+        ],
         help="the groups to run",
     )
     parser.add_argument(

@@ -35,12 +35,13 @@ def batched(solve, problem):
     return functools.partial(jax.jit(jax.vmap(solve)), *problem)
 
 
-def ours(problem, **options):
-    def solve(start, y):
-        result = jl.least_squares(residual, start, args=(y,), **options)
+def ours(problem, tols=(1e-4, 5e-5, 2e-5, 1e-5)):
+    def solve(tol, start, y):
+        result = jl.least_squares(residual, start, args=(y,), tol=tol)
         return jnp.where(result.success, result.x, jnp.nan)
 
-    yield "", batched(solve, problem)
+    for tol in tols:
+        yield f"tol {tol:g}" if tol else "", batched(functools.partial(solve, tol), problem)
 
 
 def optimistix(method, problem):
@@ -49,7 +50,7 @@ def optimistix(method, problem):
     def solve(tol, start, y):
         return optx.least_squares(residual, getattr(optx, method)(tol, tol), start, y, throw=False).value
 
-    for tol in (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6):
+    for tol in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5):
         yield f"tol {tol:g}", batched(functools.partial(solve, tol), problem)
 
 
@@ -87,7 +88,7 @@ def cases(sizes):
                 "fits",
                 f"{count} peak fits to {points} points, float{64 if float64 else 32}",
                 functools.partial(make, count, points),
-                functools.partial(ours, tol=1e-4),
+                ours,
                 {
                     f"Optimistix {method}": functools.partial(optimistix, method)
                     for method in ("LevenbergMarquardt", "GaussNewton")
@@ -95,6 +96,7 @@ def cases(sizes):
                 accurate,
                 lambda x, other: np.mean(np.abs(x - other).max(axis=1) < 1e-3) >= 0.998,
                 target=4,
-                extras={"jaxopt_lab, default tol": ours} | ({"SciPy loop": scipy_loop} if float64 else {}),
+                extras={"jaxopt_lab, default tol": functools.partial(ours, tols=[None])}
+                | ({"SciPy loop": scipy_loop} if float64 else {}),
                 float64=float64,
             )

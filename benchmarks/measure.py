@@ -13,14 +13,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import cg, em, fits, gaussian_process, hmm, kmeans, logistic, plsa, smooth, sparse, training
+from benchmarks import (
+    cg,
+    em,
+    fits,
+    gaussian_process,
+    hmm,
+    kmeans,
+    logistic,
+    plsa,
+    regression,
+    roots,
+    smooth,
+    sparse,
+    training,
+)
 
 _PACKAGES = "jaxopt_lab jax jaxlib optax lineax optimistix gmmx dynamax hmmlearn faiss-cpu scikit-learn scipy numpy"
 _MIN_REPEATS, _MAX_REPEATS, _SECONDS = 3, 50, 2.0
 
 
 def all_cases(sizes):
-    modules = cg, sparse, gaussian_process, fits, em, kmeans, hmm, plsa, smooth, logistic, training
+    modules = cg, sparse, gaussian_process, regression, fits, roots, em, kmeans, hmm, plsa, smooth, logistic, training
     return [case for module in modules for case in module.cases(sizes)]
 
 

@@ -204,3 +204,12 @@ def test_a_batch_of_brackets_and_its_derivatives(x64):
 def test_bad_input_is_named(f, options, error, message):
     with pytest.raises(error, match=message):
         jl.root(f, **options)
+
+
+@pytest.mark.thorough
+def test_a_large_badly_conditioned_system_needs_no_matrix(x64):
+    """Bratu's problem, whose solution has a closed form."""
+    n, theta = 1500, scipy.optimize.brentq(lambda theta: theta - 2**0.5 * np.cosh(theta / 4), 0, 3)
+    t = np.arange(1, n + 1) / (n + 1)
+    result = jl.root(lambda u: jnp.diff(jnp.pad(u, 1), 2) + jnp.exp(u) / (n + 1) ** 2, np.zeros(n)).check()
+    assert_close(result.x, -2 * np.log(np.cosh((t - 0.5) * theta / 2) / np.cosh(theta / 4)), atol=1e-7)

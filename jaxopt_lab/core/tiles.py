@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -120,6 +120,14 @@ def mapped_bytes(mapped: PyTree, tree: PyTree) -> int:
 def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `condition` holds. Unlike a `cond`, it is skipped if no problem in a batch needs it."""
     return lax.cond(batch_maximum(condition), lambda: select(condition, compute(), otherwise), lambda: otherwise)
+
+
+def apart(compute: Callable[[], Array], witness: Array, like: Any) -> Array:
+    """`compute()`, which XLA may not fuse with what it reads or with what reads it. It is NaN if `witness` is.
+
+    XLA takes a sine for cheap, and computes it anew for each use. A barrier does not stop that, but a branch does.
+    """
+    return when(~jnp.isnan(witness), compute, jnp.full(like.shape, jnp.nan, like.dtype))
 
 
 def batch_maximum(value: Array) -> Array:

@@ -1,15 +1,17 @@
 """A root of one variable between two points where the function has opposite signs, by Chandrupatla's method."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, pick, select
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure
 from jaxopt_lab.core.result import Result, Status
+from jaxopt_lab.core.tiles import apart
 from jaxopt_lab.equations.residuals import Residuals
 
 # Trial points in a row at which the function may be NaN.
@@ -43,7 +45,8 @@ def narrow(function: Residuals, ends: Array, hints: Array, controls: Controls) -
     reach = jnp.minimum(jnp.max(jnp.abs(ends)), 1)
 
     def trip(carry: _Carry, _: Array) -> tuple[_Carry, Report]:
-        sample, at_end = _Sample(carry.trial, function(carry.trial[None])[0]), carry.trips < 2
+        value = apart(lambda: function(carry.trial[None])[0], carry.trial, carry.trial)
+        sample, at_end = _Sample(carry.trial, value), carry.trips < 2
         gap = jnp.isnan(sample.f)
         counts = at_end | (_is_between(sample.x, carry.new.x, carry.other.x) & ~gap)
         same_side = (jnp.sign(sample.f) == jnp.sign(carry.new.f)) & ~at_end
@@ -64,7 +67,9 @@ def narrow(function: Residuals, ends: Array, hints: Array, controls: Controls) -
 
         trial = _next_point(new, other, dropped, (eps + controls.tol / 4 * falls) * size + tiny, gaps)
         trial = pick(exact | closed, best.x, trial)
-        hint = lax.dynamic_index_in_dim(given, carry.trips + 1, keepdims=False)
+        hint = functools.reduce(
+            lambda later, i: pick(carry.trips + 1 == i, given[i], later), range(2, len(given)), ends[1]
+        )
         hint = pick((carry.trips == 0) | _is_between(hint, new.x, other.x), hint, new.x)
         report = Report(
             x=best.x[None],
@@ -101,7 +106,8 @@ def _next_point(a: _Sample, b: _Sample, c: _Sample, margin: Array, gaps: Array) 
         b.f / (c.f - b.f)
     )
     # After a NaN, the golden ratio spreads further tries over the bracket.
-    share = pick(smooth, share, (0.5 + 0.618 * gaps.astype(share.dtype)) % 1)
+    turns = 0.5 + 0.618 * gaps.astype(share.dtype)
+    share = pick(smooth, share, turns - jnp.floor(turns))
     point = pick(smooth, a.x + share * (b.x - a.x), (1 - share) * a.x + share * b.x)
     point = jnp.clip(point, jnp.minimum(a.x, b.x) + margin, jnp.maximum(a.x, b.x) - margin)
     # Halving would take a thousand steps to close on zero.

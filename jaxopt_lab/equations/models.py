@@ -3,6 +3,7 @@
 Everything is relative to `|r|` and to the norms of J's columns, so that no units remain and no square overflows.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.equations.residuals import Residuals
 from jaxopt_lab.linear.dense import diagonal_of, gram_matrix, solve_normal
+from jaxopt_lab.linear.general import solve_large
 from jaxopt_lab.linear.normal import estimated_norms, transposed
 from jaxopt_lab.linear.triangular import Triangle
 from jaxopt_lab.linear.truncated import truncated_cg
@@ -119,6 +121,7 @@ class Factored(NamedTuple):
 
 class MatrixFree(NamedTuple):
     slope: Slope
+    residuals: Array | None  # of a square system
     product: Linear
     schedule: Schedule
 
@@ -129,6 +132,23 @@ class MatrixFree(NamedTuple):
         return jnp.sum(jnp.square(ratio(self.product(step), self.slope.size)))
 
     def step(
+        self, damping: Array | None, scale: Array, free: Array | None, offset: Array | None
+    ) -> tuple[Array, Array]:
+        by_cg = functools.partial(self._by_normal_equations, damping, scale, free, offset)
+        if self.residuals is None or free is not None:
+            return by_cg()
+
+        # A square system need not square its condition number.
+        def directly() -> tuple[Array, Array]:
+            units = ratio(1, self.slope.norms)
+            step, found = solve_large(lambda vector: self.product(units * vector), -jnp.asarray(self.residuals))
+            return units * step, found
+
+        undamped = jnp.array(True) if damping is None else damping == 0
+        direct = when(undamped, directly, (jnp.zeros_like(scale), jnp.array(False)))
+        return when(~direct[1], by_cg, direct)
+
+    def _by_normal_equations(
         self, damping: Array | None, scale: Array, free: Array | None, offset: Array | None
     ) -> tuple[Array, Array]:
         size, norms, cosines, _ = self.slope
@@ -151,7 +171,8 @@ Model = Factored | MatrixFree
 
 def model_at(function: Residuals, x: Array, slope: Slope, schedule: Schedule) -> Model:
     if slope.reduced is None:
-        return MatrixFree(slope, function.linearized(x)[1], schedule)
+        residuals, product = function.linearized(x)
+        return MatrixFree(slope, residuals if function.square else None, product, schedule)
     return Factored(slope, slope.reduced, schedule)
 
 

@@ -1,6 +1,7 @@
 """The user's function, seen as a map between flat real vectors."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,10 +14,13 @@ from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.inputs import as_args, require_function
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.staging import Staged, equations, stage
+from jaxopt_lab.core.tiles import apart
 from jaxopt_lab.equations.losses import softened
 from jaxopt_lab.linear.dense import images_of_axes
 from jaxopt_lab.linear.normal import transposed
 from jaxopt_lab.smooth.bounds import Box
+
+_MANY_ROWS = 1024
 
 
 @jax.tree_util.register_dataclass
@@ -88,4 +92,7 @@ class Residuals:
     def with_columns(self, x: Array, schedule: Schedule) -> tuple[Array, Array]:
         """The residuals, and the columns of their Jacobian along axis 0."""
         residuals, product = self.linearized(x)
-        return residuals, images_of_axes(product, x, self.function.program.temporary_bytes, schedule)
+        columns = functools.partial(images_of_axes, product, x, self.function.program.temporary_bytes, schedule)
+        if len(residuals) < _MANY_ROWS:
+            return residuals, columns()
+        return residuals, apart(columns, x[0], jax.ShapeDtypeStruct((len(x), len(residuals)), x.dtype))

@@ -14,12 +14,12 @@ from jaxopt_lab.core.implicit import Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_float, as_float_tree, require_finite, restored
 from jaxopt_lab.core.loop import Controls, is_solved
 from jaxopt_lab.core.result import Result
-from jaxopt_lab.core.tiles import run_tiled
+from jaxopt_lab.core.tiles import tiled
 from jaxopt_lab.equations.bracketing import BracketState, narrow
 from jaxopt_lab.equations.residuals import Residuals
 from jaxopt_lab.equations.solvers import GuardedNewton, ResidualSolver
 from jaxopt_lab.equations.solving import controls_for, floor_tol, in_structure, solve_flat, tile_for
-from jaxopt_lab.linear.general import solve_densely, solve_general
+from jaxopt_lab.linear.general import solve_densely, solve_large
 from jaxopt_lab.smooth.bounds import Box
 from jaxopt_lab.smooth.newton import Newton
 
@@ -121,9 +121,8 @@ def _solve_bracketed(
     if state is not None:
         tries = restored(state, BracketState(layout.unflatten(given[:1]), jnp.zeros(3, layout.dtype))).points
     problem = constant((function, given[:2], tries, controls))
-    result = run_tiled(
-        lambda problem: narrow(*problem), problem, tile_for(function, False, controls), controls.schedule
-    )
+    # Side by side, scalar problems fill the vector registers. A kernel for each would not.
+    result = tiled(lambda problem: narrow(*problem), tile_for(function, False, controls))(problem)
     return _differentiable(result, function, False, controls)
 
 
@@ -131,7 +130,7 @@ def _differentiable(result: Result, function: Residuals, matrix_free: bool, cont
     aux = constant(function.with_aux(result.x)[1]) if function.has_aux else None
     solved = is_solved(result, floor_tol(function))
     densely = functools.partial(solve_densely, function.function.program.temporary_bytes, controls.schedule)
-    rule = Optimality(_conditions, solve_general if matrix_free else densely)
+    rule = Optimality(_conditions, solve_large if matrix_free else densely)
     x, value, aux = with_derivatives(rule, (result.x, result.value, aux), solved, function)
     return in_structure(dataclasses.replace(result, x=x, value=value, aux=aux), function)
 
