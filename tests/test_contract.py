@@ -290,15 +290,16 @@ def cases(names, usual):
     ]
 
 
-@pytest.fixture(params=cases(METHODS, set(METHODS) - {"BHHH", "NonlinearCG", "SR1", "TrustRegion", "hmm", "plsa"}))
+SLOW = "BHHH NonlinearCG SR1 TrustRegion hmm plsa Newton NewtonCG em-plain LM-matrix-free GaussNewton Broyden"
+
+
+@pytest.fixture(params=cases(METHODS, set(METHODS) - set(SLOW.split())))
 def method(request):
     return request.param
 
 
 KINDS = [name for name, method in METHODS.items() if not method.alike]
-each_kind = pytest.mark.parametrize(
-    "method", cases(KINDS, {"cg-matrix", "cg-function", "LBFGS", "Adam", "em", "fixed-point"})
-)
+each_kind = pytest.mark.parametrize("method", cases(KINDS, {"cg-matrix", "cg-function", "LBFGS", "fixed-point", "LM"}))
 # Implicit derivatives and progress bars belong to a driver, whatever solver it runs.
 DRIVERS = [
     "cg-matrix",

@@ -39,6 +39,14 @@ def test_the_example_of_two_coins(capsys):
     assert all(part in shown for part in ("0.45 0.80 0.73 0.35 0.65", "21.3 8.6", "11.7 8.4", "0.71 0.58", "0.80 0.52"))
 
 
+def test_the_example_of_the_zigzag(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["zigzag.py", str(tmp_path / "zigzag.png")])
+    runpy.run_path(str(ROOT / "examples" / "zigzag.py"))
+    shown = capsys.readouterr().out
+    assert "conjugate gradients: 2 steps" in shown and float(shown.split()[-1]) < 1e-3
+    assert (tmp_path / "zigzag.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_acceleration_takes_a_fifth_of_the_steps(x64, data_dir):
     for problem in acceleration.problems(data_dir, small=True):
         plain, accelerated = acceleration.count_steps(*problem[1:])

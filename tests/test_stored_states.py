@@ -68,3 +68,24 @@ def test_states_with_secants_resume_from_a_pickle_or_nested_dicts(name, x64):
     state = pickle.loads((Path(__file__).parent / "stored" / "format-1-secants.pickle").read_bytes())[name]
     for stored in (state, state._asdict() | {"secants": state.secants._asdict()}):
         assert_trees_close(ACCELERATED[name](state=stored).check().x, ACCELERATED[name]().x, atol=1e-5)
+
+
+def valley(x):
+    return jax.numpy.stack([10 * (x[1] - x[0] ** 2), 1 - x[0]])
+
+
+RESIDUAL_RUNS = {
+    "least_squares": (lambda **options: jl.least_squares(valley, [-1.2, 1], **options), [1, 1]),
+    "broyden": (lambda **options: jl.root(valley, [-1.2, 1], jl.Broyden(), **options), [1, 1]),
+    "bracket": (lambda **options: jl.root(jax.numpy.cos, bracket=(0, 3), **options), np.pi / 2),
+}
+
+
+@pytest.mark.parametrize("name", RESIDUAL_RUNS)
+def test_states_of_least_squares_and_roots_resume_from_a_pickle_or_a_dict(name, x64):
+    """Each was stored after two steps."""
+    state = pickle.loads((Path(__file__).parent / "stored" / "format-1-residuals.pickle").read_bytes())[name]
+    run, answer = RESIDUAL_RUNS[name]
+    for stored in (state, state._asdict()):
+        assert_close(run(state=stored, max_steps=0).x, state.x)
+        assert_close(run(state=stored).check().x, answer, rtol=1e-9)
