@@ -30,7 +30,7 @@ from benchmarks import (
 )
 
 _PACKAGES = "jaxopt_lab jax jaxlib optax lineax optimistix gmmx dynamax hmmlearn faiss-cpu scikit-learn scipy numpy"
-_MIN_REPEATS, _MAX_REPEATS, _SECONDS = 3, 50, 2.0
+_MIN_REPEATS, _MAX_REPEATS, _SECONDS, _LONG_SECONDS = 3, 50, 2.0, 10.0
 
 
 def all_cases(sizes):
@@ -86,7 +86,9 @@ def measure(sizes, index, name):
             first, answer = timed(call)
             if case.accurate(problem, np.asarray(answer)):
                 times = []
-                while len(times) < _MIN_REPEATS or (len(times) < _MAX_REPEATS and sum(times) < _SECONDS):
+                while len(times) < _MAX_REPEATS and sum(times) < (
+                    _LONG_SECONDS if len(times) < _MIN_REPEATS else _SECONDS
+                ):
                     times.append(timed(call)[0])
                 return {
                     "setting": setting,

@@ -290,10 +290,10 @@ def cases(names, usual):
     ]
 
 
-SLOW = "BHHH NonlinearCG SR1 TrustRegion hmm plsa Newton NewtonCG em-plain LM-matrix-free GaussNewton Broyden"
+USUAL = "cg-matrix cg-function cg-sparse lstsq lstsq-direct LM root bracket BFGS LBFGS bounds Adam em fixed-point"
 
 
-@pytest.fixture(params=cases(METHODS, set(METHODS) - set(SLOW.split())))
+@pytest.fixture(params=cases(METHODS, USUAL.split()))
 def method(request):
     return request.param
 

@@ -198,6 +198,7 @@ def test_whole_loop_kernels_take_every_listed_operation_and_constant_or_unused_i
     ],
     ids=["sort", "scatter", "matmul", "long-sum", "lapack"],
 )
+@pytest.mark.thorough
 def test_other_operations_run_outside_a_whole_loop_kernel(f):
     start = jnp.array([1.2, 0.1, 0.3, 0.9])
     assert not is_one_kernel(lambda x: jl.minimize(f, x), start)

@@ -153,6 +153,7 @@ def test_tiny_clusters(scale, value):  # C11
 
 
 @pytest.mark.parametrize("covariance", ["full", "diag", "spherical"])
+@pytest.mark.thorough
 def test_narrow_clusters_in_widely_spread_data_are_not_blurred(covariance):
     rng = np.random.default_rng(0)
     groups = [(c + s * rng.normal(size=(200, 2))).astype(np.float32) for c, s in [(0, 1e-4), (3e3, 0.1), (1e4, 100)]]
@@ -186,6 +187,7 @@ def test_any_data_give_a_finite_valid_fit_that_scores_itself(seed, levels):
 
 
 @pytest.mark.parametrize("covariance", ["full", "tied", "diag"])
+@pytest.mark.thorough
 def test_a_constant_column_is_named_and_spoils_nothing(covariance):  # C23
     result = fit(GaussianMixture(2, covariance), np.c_[TWO_GROUPS, np.full(6, 7)])
     assert result.status == jl.Status.DEGENERATE and "Constant columns: [1]" in result.message
@@ -272,6 +274,7 @@ def test_a_hopeless_restart_sits_out():
     assert best.state.slowness == 0
 
 
+@pytest.mark.thorough
 def test_weights_count_as_repeats(x64):
     rng = np.random.default_rng(0)
     X, counts = blobs(rng, 100, 2, 2)[0], rng.integers(4, size=100)
@@ -285,6 +288,7 @@ def test_weights_count_as_repeats(x64):
 
 
 @pytest.mark.quick
+@pytest.mark.thorough
 def test_a_padded_batch_equals_separate_fits(x64):
     rng = np.random.default_rng(0)
     sizes = np.tile([60, 200], 21)

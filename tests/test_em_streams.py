@@ -18,6 +18,7 @@ def assert_same(streamed, whole):
 
 
 @pytest.mark.quick
+@pytest.mark.thorough
 def test_a_mixture_with_its_default_starts_and_history(x64):
     def chunks():
         for part in np.split(np.arange(len(ROWS)), [0, 7000, 13_500]):
@@ -54,6 +55,7 @@ def test_sequences_with_gaps_and_a_prior(x64):
     assert_same(em.fit(model, lambda: (sequences[:2], sequences[2:]), **options), em.fit(model, sequences, **options))
 
 
+@pytest.mark.thorough
 def test_rows_of_a_sparse_matrix(x64):
     counts = scipy.sparse.csr_array(rng.poisson(0.5, size=(40, 15)) * (np.arange(40) // 10 != 1)[:, None])
     streamed = em.fit(em.PLSA(3), lambda: (counts[i : i + 10] for i in range(0, 40, 10)), max_steps=12)

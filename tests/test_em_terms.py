@@ -136,6 +136,7 @@ def test_derivatives_in_frozen_values_and_priors(x64):
 
 
 @pytest.mark.parametrize("make", [em.GaussianMixture, *thorough(em.KMeans)])
+@pytest.mark.thorough
 def test_bic_chooses_the_true_number_of_clusters(make):
     X = np.random.default_rng(3).normal(size=(300, 2)) + 8 * (np.arange(300) < 100)[:, None]
     chosen = em.select(make, X, range(1, 4))

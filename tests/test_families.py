@@ -48,6 +48,7 @@ def test_a_default_fit_maximizes_the_likelihood(known, x64):
 
 
 @families("gaussian", "binomial", "categorical")
+@pytest.mark.thorough
 def test_missing_values_are_marginalized(known, x64):
     model, truth, X = problem(known)
     X = with_gaps(known, X)
@@ -62,6 +63,7 @@ def test_missing_values_are_marginalized(known, x64):
 
 @families("student", "poisson", "multinomial")
 @given(seed=st.integers(0, 10**6))
+@pytest.mark.thorough
 def test_no_step_lowers_the_likelihood_or_leaves_the_valid_parameters(known, seed):
     model, _, X = problem(known)
     rows = X[np.random.default_rng(seed).choice(600, 60)]

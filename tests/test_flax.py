@@ -78,6 +78,7 @@ def test_train_linen_with_dropout_batch_statistics_and_a_frozen_layer():
 
 
 @pytest.mark.quick
+@pytest.mark.thorough
 def test_train_nnx_with_its_own_random_state_and_resume_it():
     graph, params, rest = nnx.split(NNX(nnx.Rngs(0)), nnx.Param, ...)
 

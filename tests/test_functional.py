@@ -87,6 +87,7 @@ def test_one_newton_step_solves_a_quadratic(x64):
 @pytest.mark.parametrize(
     "solver", [*SMOOTH_SOLVERS, jl.NonlinearCG(), jl.Newton(pure=True), jl.Nadam(0.1)], ids=name_of
 )
+@pytest.mark.thorough
 def test_gradients_flow_through_the_steps(solver, x64):
     def f(x, a):
         return rosenbrock(x) + a * jnp.sum(jnp.cosh(x))

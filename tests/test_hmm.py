@@ -177,6 +177,7 @@ def test_earthquakes(value, rates, data_dir, dtype):
     assert_close(np.sort(result.x["rates"]), rates, atol=1e-4 if dtype is np.float64 else 5e-3)
 
 
+@pytest.mark.thorough
 def test_phage_lambda(data_dir, dtype):
     letters = "".join((data_dir / "em" / "lambda_phage.fa").read_text().splitlines()[1:])
     start = {

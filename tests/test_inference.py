@@ -168,6 +168,7 @@ def test_kinds_of_point(terms, kind, dtype):
     ],
     ids=["rosenbrock", "zero", "quartic"],
 )
+@pytest.mark.thorough
 def test_a_computed_solution_is_stationary_and_a_point_beside_it_is_not(f, kind, dtype):
     x = jl.minimize(f, [-1.2, 1]).check().x
     assert jl.classify(f, x).kind is jl.Point[kind]

@@ -87,6 +87,7 @@ def test_no_step_raises_the_inertia_and_each_centre_ends_at_its_mean(seed, level
         assert_close(result.x["means"][j], X[np.asarray(result.labels) == j].mean(axis=0), rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_padded_batch_and_its_derivatives(x64):
     X = np.array([[0, 1, 10, 11, 12], [3, 20, 22, np.nan, np.nan]])
 
@@ -102,6 +103,7 @@ def test_missing_values_are_refused():
         fit(KMeans(2), [0, np.nan, 1], missing=True)
 
 
+@pytest.mark.thorough
 def test_the_gpu_schedule_agrees_and_lowers_with_full_precision(x64):
     X = blobs(np.random.default_rng(0), 17_000, 8, 20)[0]
 

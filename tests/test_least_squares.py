@@ -161,6 +161,22 @@ def test_robust_losses_agree_with_scipy(loss, x64):
     assert_close(result.value, reference.cost, rtol=1e-10)
 
 
+@pytest.mark.thorough
+def test_a_residual_that_dwarfs_the_rest_does_not_end_the_fit():
+    assert_close(jl.least_squares(lambda p: jnp.r_[decay(p), 1e5], [1, 1, 0]).check().x, by_scipy().x, rtol=1e-4)
+    near, far = (
+        jl.least_squares(decay, [2, 1, 0.4], args=(np.r_[DECAY[:-1], outlier],), loss="huber", loss_scale=0.1).check()
+        for outlier in (10, 1e12)
+    )
+    assert_close(far.x, near.x, rtol=1e-3)
+
+
+@pytest.mark.thorough
+def test_too_few_residuals_take_the_shortest_step_and_no_slope_is_no_success():
+    assert_close(jl.least_squares(lambda x: x[0] + x[1] - 2, [0, 0]).check().x, [1, 1], rtol=1e-3)
+    assert jl.least_squares(lambda x: jnp.round(x) - 1, 3.0).status == jl.Status.DEGENERATE
+
+
 def test_robust_standard_errors_agree_with_statsmodels(x64):
     rng = np.random.default_rng(0)
     X = np.c_[np.ones(60), rng.normal(size=(60, 2))]
@@ -221,9 +237,10 @@ def test_derivatives_of_the_fit_and_of_its_errors(x64):
 
 @pytest.mark.parametrize(
     "solver",
-    [jl.LevenbergMarquardt(), *thorough(jl.GaussNewton(), jl.LevenbergMarquardt(matrix_free=True))],
+    [jl.LevenbergMarquardt(), jl.GaussNewton(), jl.LevenbergMarquardt(matrix_free=True)],
     ids=name_of,
 )
+@pytest.mark.thorough
 def test_steps_converge_stay_finite_and_are_differentiable(solver, x64):
     def run(shift, steps):
         return run_steps(solver, decay, [1.0, 4, 0], steps, (DECAY + shift * np.sin(TIMES),))

@@ -195,6 +195,7 @@ def test_a_factorization_honours_the_options_of_a_run(x64):
         (np.eye(2), [1, 1], {"weights": [1, 1, 1]}, ValueError, "weights must have"),
         (np.eye(2), [1, 1], {"ridge": -1}, ValueError, "ridge"),
         (np.eye(2), [1, 1], {"ridge": np.inf}, ValueError, "ridge"),
+        (lambda x: 2 * x + 1, [1, 1], {"like": [0, 0]}, ValueError, "A must be linear"),
         (jnp.negative, [1, 1], {}, TypeError, "like"),
         (jnp.negative, [1, 1], {"like": [0]}, ValueError, "output of A"),
     ],

@@ -71,6 +71,7 @@ def test_new_rows_fold_in(x64):
     assert result.x["probs"].tolist() == topics["probs"]
 
 
+@pytest.mark.thorough
 def test_priors_weights_and_derivatives(x64):
     prior, tilt = {"weights": Dirichlet(2), "probs": Dirichlet(1.5)}, rng.uniform(size=30)
 

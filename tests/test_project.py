@@ -47,6 +47,7 @@ def test_the_example_of_the_zigzag(capsys, monkeypatch, tmp_path):
     assert (tmp_path / "zigzag.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.thorough
 def test_acceleration_takes_a_fifth_of_the_steps(x64, data_dir):
     for problem in acceleration.problems(data_dir, small=True):
         plain, accelerated = acceleration.count_steps(*problem[1:])

@@ -21,6 +21,7 @@ SCALARS = [
     (lambda x: (x - 2) ** 2, 5.0, 2),
     (lambda x: jnp.exp(x) - 2, 50.0, np.log(2)),
     (lambda x: x**3 - 8, 0.0, 2),
+    (lambda x: jnp.maximum(x - 2, 0), 5.0, 2),
     (lambda x: jnp.sqrt(x) - 1e-3, 1.0, 1e-6),
 ]
 ROOTLESS = [
@@ -29,6 +30,7 @@ ROOTLESS = [
     (lambda x: (x - 1e4) ** 2 + 1, 10_003.0),
     (lambda x: jnp.abs(x - 100) + 1, 90.0),
     (lambda x: jnp.exp(-x), 0.0),
+    (lambda x: jnp.exp(-x * x), 1e-4),
     (lambda x: jnp.cos(x) + 2, 0.0),
     (lambda x: 0 * x + 1, 0.0),
     (lambda x: 1 / x, 1.0),
@@ -71,6 +73,15 @@ def test_standard_systems_from_near_and_far(name, solver, x64):
         assert (
             np.abs(problem.residual(jl.root(problem.residual, factor * problem.start, solver).check().x)).max() < 1e-12
         )
+
+
+@pytest.mark.thorough
+def test_a_root_at_zero_where_constants_cancel(dtype):
+    def f(x):
+        return jnp.array([jnp.cos(x[0]) + x[1] - 1.1 + 0.1, jnp.exp(x[0]) + 3 * x[1] - 0.7 - 0.3])
+
+    starts = np.random.default_rng(0).uniform([0.2, -0.3], [0.8, 0.3], (50, 2))
+    assert np.abs(jax.vmap(lambda x0: jl.root(f, x0))(starts).check().x).max() < 20 * np.finfo(dtype).eps
 
 
 def test_the_false_solution_of_freudenstein_and_roth(dtype):
@@ -152,6 +163,7 @@ BRACKETED = [
     (lambda x: jnp.cbrt(x - 0.3), (-4, 1), 0.3),
     (lambda x: 1e-20 * (x - 1e-12), (-1, 1), 1e-12),
     (lambda x: x - 2, (2, 5), 2),
+    (lambda x: x * x - 2, (1.4142135, 1.4142137), 2**0.5),
     (
         lambda x: jnp.expm1(x) / x - 1.5,
         (-2, 2),

@@ -221,6 +221,7 @@ def test_steepest_descent_takes_exact_steps_along_orthogonal_residuals(recurrenc
         (lambda: jl.cg(scipy.sparse.linalg.aslinearoperator(DENSE), B), TypeError, "LinearOperator"),
         (lambda: jl.cg(np.eye(2), sp.eye_array(2)), TypeError, "b is a sparse"),
         (lambda: jl.cg(np.eye(2), [1, 1], preconditioner=jl.jacobi(DENSE)), ValueError, "another size"),
+        (lambda: jl.cg(DENSE, B, preconditioner=jl.jacobi), TypeError, "must be built"),
         (lambda: jl.as_operator(DENSE), TypeError, "must be a sparse"),
         (lambda: jl.as_operator(sp.eye_array(2)).with_values([1]), ValueError, "values must have shape"),
         (lambda: jl.as_operator(sp.eye_array(2)) @ B, ValueError, "cannot multiply"),

@@ -18,16 +18,16 @@ class Entries(NamedTuple):
 
 
 def is_sparse(matrix: Any) -> bool:
-    return hasattr(matrix, "todense") or hasattr(matrix, "sparse")
+    return hasattr(matrix, "todense") or _is_sparse_frame(matrix)
 
 
 def read_entries(name: str, matrix: Any) -> Entries:
     if len(matrix.shape) != 2 or 0 in matrix.shape:
         raise ValueError(f"{name} must be a matrix that is not empty, but has shape {matrix.shape}.")
-    if hasattr(matrix, "sparse"):
+    if _is_sparse_frame(matrix):
         matrix = matrix.sparse.to_coo()
-    if hasattr(matrix, "tocoo"):
-        matrix = matrix.tocoo(copy=False)
+    if hasattr(matrix, "tocsr"):
+        matrix = (matrix if hasattr(matrix, "tocoo") else matrix.tocsr()).tocoo(copy=False)
         return Entries(matrix.row, matrix.col, as_float(name, matrix.data), matrix.shape)
     if getattr(matrix, "n_sparse", 2) != 2:
         matrix = matrix.update_layout(n_batch=0, n_dense=0)
@@ -50,6 +50,10 @@ def _positions(matrix: Any) -> tuple[Any, Any]:
     xp: Any = jnp if is_traced(ends) else np
     lines = xp.searchsorted(ends, xp.arange(len(indices)), side="right")
     return (indices, lines) if type(matrix).__name__ == "CSC" else (lines, indices)
+
+
+def _is_sparse_frame(matrix: Any) -> bool:
+    return hasattr(getattr(matrix, "sparse", None), "to_coo")
 
 
 def _on_host(array: Any) -> Any:

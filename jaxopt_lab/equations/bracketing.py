@@ -43,6 +43,8 @@ def narrow(function: Residuals, ends: Array, hints: Array, controls: Controls) -
     eps, tiny = function.eps, jnp.finfo(ends.dtype).tiny
     given = jnp.concatenate([ends, hints])
     reach = jnp.minimum(jnp.max(jnp.abs(ends)), 1)
+    # A bracket that is given this narrow leaves no room to see the function fall.
+    tight = jnp.abs(ends[0] - ends[1]) <= 64 * eps * jnp.abs(ends[0])
 
     def trip(carry: _Carry, _: Array) -> tuple[_Carry, Report]:
         value = apart(lambda: function(carry.trial[None])[0], carry.trial, carry.trial)
@@ -61,7 +63,7 @@ def narrow(function: Residuals, ends: Array, hints: Array, controls: Controls) -
         height = jnp.maximum(jnp.abs(new.f), jnp.abs(other.f))
         wide = half >= jnp.maximum(eps ** (1 / 3), 8 * controls.tol) * (size + eps ** (1 / 3) * reach)
         earlier = pick(wide | at_end | jnp.isinf(carry.height), height, carry.height)
-        falls = exact | (height <= 0.75 * earlier) & jnp.isfinite(height)
+        falls = exact | ((height <= 0.75 * earlier) | tight) & jnp.isfinite(height)
         straddles = exact | (jnp.sign(new.f) != jnp.sign(other.f))
         gaps = pick(gap, carry.gaps + 1, 0)
 

@@ -45,6 +45,13 @@ class Verdict(NamedTuple):
     exhausted: Array
 
 
+class _Judgement(NamedTuple):
+    moved: Array
+    failed: Array  # neither, if the trial point was the first
+    quality: Array  # the fall over the predicted one
+    blind: Array  # rounding hides the fall
+
+
 class Outcome(NamedTuple):
     walk: Walk
     verdict: Verdict
@@ -64,17 +71,13 @@ class Descent(NamedTuple):
     def begin(self, start: ResidualState) -> Walk:
         x, no, zero = start.x, jnp.array(False), jnp.zeros_like(start.caution)
         blank = zeros_like(jax.eval_shape(self._survey, x))._replace(x=x)
-        renew = no
-        if start.jacobian is not None and blank.rows is not None:
-            blank, renew = (
-                blank._replace(rows=blank.rows._replace(columns=start.jacobian)),
-                jnp.all(start.jacobian == 0),
-            )
+        if blank.rows is not None and start.jacobian is not None:
+            blank = blank._replace(rows=blank.rows._replace(columns=start.jacobian))
         return Walk(
             at=blank,
             trial=x,
             begun=no,
-            renew=renew,
+            renew=no if start.jacobian is None else jnp.all(start.jacobian == 0),
             predicted=zero,
             last_predicted=zero + jnp.inf,
             caution=start.caution,
@@ -92,79 +95,76 @@ class Descent(NamedTuple):
             new = walk.at.updated(function, walk.trial, walk.renew, schedule)
         else:
             new = self._survey(walk.trial)
-        moved, quality, blind = self._judge(walk, new)
-        failed = walk.begun & ~moved
-        at = select(failed, walk.at, new)
-        # A step that fails on an estimated Jacobian says nothing of how cautious to be.
-        exact = at.is_exact
-        step = new.x - walk.at.x
-        onward = when(
-            moved & ~blind & (quality < 0.75), lambda: is_onward(step, walk.last_step, walk.scale), jnp.array(False)
-        )
-        caution = pick(moved, solver.after_success(walk.caution, quality, onward), walk.caution)
-        caution = pick(failed & exact, solver.after_failure(caution, walk.failures), caution)
+        judged = moved, failed, _, blind = self._judge(walk, new)
+        walk, spent = self._learned(walk, new, judged)
+        at, exact = walk.at, walk.at.is_exact
 
-        def is_spent() -> Array:
-            vanished = (self._relative(walk, walk.trial) <= function.eps) & (walk.predicted >= 0)
-            return vanished | (caution > function.eps**-3)
-
-        # Rounding can hide the fall of every short step where a longer one would show, so those are tried too.
-        spent = when(failed & exact, is_spent, jnp.array(False))
-        retries, spent = spent & ~walk.retried, spent & walk.retried
-        damping = solver.shortening(walk.caution)[0]
-        stiffness = function.eps ** (1 / 3) if damping is None else jnp.minimum(damping, 1)
-        after = walk._replace(
-            stiffness=pick(moved & ~blind, stiffness, walk.stiffness),
-            at=at,
-            last_predicted=pick(moved, walk.predicted, walk.last_predicted),
-            caution=pick(retries, function.eps**2, jnp.minimum(caution, function.eps**-4)),
-            failures=pick(moved | retries, 0, walk.failures + (failed & exact)),
-            scale=jnp.maximum(
-                at.slope.norms,
-                pick(moved, faded(walk.scale, at.slope.size / walk.at.slope.size, step, walk.last_step), walk.scale),
-            ),
-            last_step=pick(moved, step, walk.last_step),
-            retried=retries | walk.retried & ~(moved & ~blind),
-            reach=extended(walk.reach, at.x),
-        )
-        model, free = model_at(function, at.x, at.slope, schedule), self._free(after)
-        damping, length = solver.shortening(after.caution)
-        trial, predicted = damped_point(model, function, at.x, free, damping, after.scale, length)
+        model, free = model_at(function, at.x, at.slope, schedule), self._free(walk)
+        damping, length = solver.shortening(walk.caution)
+        trial, predicted = damped_point(model, function, at.x, free, damping, walk.scale, length)
         if function.box:
             # On the bound itself, many functions or their slopes are infinite.
             retreats = failed & ~new.is_finite & ((trial <= function.box.lower) | (trial >= function.box.upper))
             trial = pick(retreats, function.clip(at.x + 0.99 * (trial - at.x)), trial)
-        after = after._replace(trial=pick(is_finite(trial), trial, at.x), predicted=predicted)
-        verdict = self._verdict(after, model, free, spent, failed & exact & blind)
+        walk = walk._replace(trial=pick(is_finite(trial), trial, at.x), predicted=predicted)
+
+        verdict = self._verdict(walk, model, free, spent, failed & exact & blind)
         renew = ~exact & (failed | (verdict.error <= self.controls.tol)) & ~verdict.exhausted
-        after = after._replace(trial=pick(renew, at.x, after.trial), begun=~renew, renew=renew)
-        return Outcome(after, verdict, moved, model.is_deficient() | spent)
+        walk = walk._replace(trial=pick(renew, at.x, walk.trial), begun=~renew, renew=renew)
+        return Outcome(walk, verdict, moved, model.is_deficient() | spent)
 
     def _survey(self, x: Array) -> Survey:
         return Survey.at(self.function, x, self.is_matrix_free, self.controls.schedule)
 
-    def _judge(self, walk: Walk, new: Survey) -> tuple[Array, Array, Array]:
-        """Whether to take the step, its fall over the predicted one, and whether rounding hides that."""
-        old, eps, tiny = walk.at, self.function.eps, jnp.finfo(new.x.dtype).tiny
+    def _judge(self, walk: Walk, new: Survey) -> _Judgement:
+        old, predicted, eps = walk.at, walk.predicted, self.function.eps
         inverse = ratio(1, old.slope.size, jnp.inf)
         left = new.size_beside(old) * inverse
         fall, noise = (1 - left) * (1 + left), eps * (8 + old.terms * inverse)
         # A variable that stops mattering all at once has most likely been thrown onto a plateau.
-        vanishes = jnp.any(new.slope.norms < _VANISHING * left * old.slope.norms)
-        # So, if the model was poor, has one that more than doubles or changes sign been thrown into another basin.
-        leaps = jnp.any(jnp.abs(new.x - old.x) > jnp.maximum(jnp.abs(old.x), walk.reach)) & (
-            jnp.abs(fall - walk.predicted) > walk.predicted / 4
-        )
-        held = (vanishes | leaps & (not self.function.square)) & (walk.failures < _HELD_BACK) & (left > eps**0.5)
-        better = (fall > self.solver.least_quality(walk.caution) * walk.predicted) & (walk.predicted > 0) & ~held
+        wild = jnp.any(new.slope.norms < _VANISHING * left * old.slope.norms)
+        if not self.function.square:
+            # One that doubles or changes sign, on a poor model, may have been thrown into another basin.
+            leaps = jnp.any(jnp.abs(new.x - old.x) > jnp.maximum(jnp.abs(old.x), walk.reach))
+            wild |= leaps & (jnp.abs(fall - predicted) > predicted / 4)
+        held = wild & (walk.failures < _HELD_BACK) & (left > eps**0.5)
+        better = (fall > self.solver.least_quality(walk.caution) * predicted) & (predicted > 0) & ~held
         # Once values differ only by rounding, the model is the better guide, for as long as its steps shrink.
-        blind = ~(walk.predicted > noise)
-        shrinking = (walk.predicted < 0.9 * walk.last_predicted) & (walk.predicted > 0)
+        blind = ~(predicted > noise)
+        shrinking = (predicted < 0.9 * walk.last_predicted) & (predicted > 0)
         guided = (fall > noise) | shrinking & (fall >= -jnp.minimum(noise, eps**0.5))
-        # A function that only tends to zero gets there by underflow.
-        underflows = (new.slope.size < tiny) & (old.slope.size < tiny / eps)
-        takes = pick(blind, guided, better | self.solver.takes_any) & new.is_finite & ~underflows
-        return walk.begun & takes, pick(blind, 0.5, fall / walk.predicted), blind
+        takes = pick(blind, guided, better | self.solver.takes_any) & new.is_finite & ~new.underflows_from(old)
+        return _Judgement(walk.begun & takes, walk.begun & ~takes, pick(blind, 0.5, fall / predicted), blind)
+
+    def _learned(self, walk: Walk, new: Survey, judged: _Judgement) -> tuple[Walk, Array]:
+        """The walk after the trial, and whether every length of step has now failed."""
+        (moved, failed, quality, blind), solver, eps, no = judged, self.solver, self.function.eps, jnp.array(False)
+        at, step, measured = select(failed, walk.at, new), new.x - walk.at.x, moved & ~blind
+        # A step that fails on an estimated Jacobian says nothing of how cautious to be.
+        failed &= at.is_exact
+        onward = when(measured & (quality < 0.75), lambda: is_onward(step, walk.last_step, walk.scale), no)
+        caution = pick(moved, solver.after_success(walk.caution, quality, onward), walk.caution)
+        caution = pick(failed, solver.after_failure(caution, walk.failures), caution)
+
+        def is_spent() -> Array:
+            return (self._relative(walk, walk.trial) <= eps) & (walk.predicted >= 0) | (caution > eps**-3)
+
+        # Rounding can hide the fall of every short step where a longer one would show, so those are tried too.
+        spent = when(failed, is_spent, no)
+        retries = spent & ~walk.retried
+        damping = solver.shortening(walk.caution)[0]
+        scale = pick(moved, faded(walk.scale, at.slope.size / walk.at.slope.size, step, walk.last_step), walk.scale)
+        return walk._replace(
+            at=at,
+            last_predicted=pick(moved, walk.predicted, walk.last_predicted),
+            caution=pick(retries, eps**2, jnp.minimum(caution, eps**-4)),
+            stiffness=pick(measured, eps ** (1 / 3) if damping is None else jnp.minimum(damping, 1), walk.stiffness),
+            failures=pick(moved | retries, 0, walk.failures + failed),
+            scale=jnp.maximum(at.slope.norms, scale),
+            last_step=pick(moved, step, walk.last_step),
+            retried=retries | walk.retried & ~measured,
+            reach=extended(walk.reach, at.x),
+        ), spent & walk.retried
 
     def _free(self, walk: Walk) -> Array | None:
         """The variables that are not pressed against a bound, or within rounding of one."""
@@ -193,8 +193,8 @@ class Descent(NamedTuple):
         error, at_best = distance(function, at, model, remaining, walk.reach)
 
         def at_the_limit() -> tuple[Array, Array]:
-            least = at_best()
-            exhausted = spent | (least <= controls.floor_tol) & (controls.floor_tol > controls.tol)
+            certain, least = at_best()
+            exhausted = spent | (certain <= controls.floor_tol) & (controls.floor_tol > controls.tol)
             if not function.square:
                 # Where J is singular at a minimum, the step means nothing, but the gradient still does. The
                 # damping that steps have needed stands for the curvature. On the way to infinity there is none.

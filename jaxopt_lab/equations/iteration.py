@@ -133,12 +133,12 @@ def _flat(walk: Walk) -> Array:
 def _explained(function: Residuals, result: Result, x: Array, flat: Array) -> Array:
     """The status, once a stall far from a root and an end on a plateau have been told apart from the rest."""
     if function.square:
-        astray = (result.status == Status.STALLED) & (result.error > function.eps**0.5)
+        astray = (result.status == Status.STALLED) & (result.error > function.eps ** (1 / 3))
         return pick(astray, np.int32(Status.NOT_A_ROOT), result.status)
 
     # A NaN passes through a slope that has underflowed, but not through a variable that is never read.
     def is_read() -> Array:
-        return jnp.any(jnp.isnan(function.linearized(x)[1](pick(flat, jnp.nan, jnp.zeros_like(x)))))
+        return jnp.all(flat) | jnp.any(jnp.isnan(function.linearized(x)[1](pick(flat, jnp.nan, jnp.zeros_like(x)))))
 
     plateau = when((result.status == Status.CONVERGED) & jnp.any(flat), is_read, jnp.array(False))
     return pick(plateau, np.int32(Status.DEGENERATE), result.status)

@@ -186,6 +186,9 @@ def damped_point(
     model: Model, function: Residuals, x: Array, free: Array | None, damping: Array | None, scale: Array, length: Array
 ) -> tuple[Array, Array]:
     """The next point to try, and the fall that the model predicts there."""
+    if isinstance(model, Factored) and damping is not None:
+        # The least damping picks the shortest of equally good steps.
+        damping = jnp.maximum(damping, model.is_deficient() * function.eps).astype(x.dtype)
     if isinstance(model, Factored) and damping is not None and free is None:
         # The undamped step is at hand already.
         undamped = model.step(None, scale, None, None)[0]

@@ -107,7 +107,8 @@ def _read_bracket(bracket: Any, x0: Any) -> tuple[list[Any], Any, list[Any]]:
 def _solve(
     solver: ResidualSolver, function: Residuals, box: Box | None, x0: PyTree, state: Any, controls: Controls
 ) -> Result:
-    result = solve_flat(solver, function.within(box), x0, state, controls)
+    function = function.within(box)
+    result = solve_flat(solver, function, x0, state, controls)
     return _differentiable(result, function, solver.is_matrix_free(function.rows, function.rows), controls)
 
 
@@ -136,5 +137,5 @@ def _differentiable(result: Result, function: Residuals, matrix_free: bool, cont
 
 
 def _conditions(x: Array, function: Residuals) -> tuple[Array, Array, PyTree]:
-    residuals, aux = function.with_aux(x)
+    residuals, aux = function.with_aux(function.clip(x))
     return residuals, jnp.zeros((), x.dtype), aux

@@ -95,8 +95,8 @@ class LevenbergMarquardt(ResidualSolver):
 
         (J'J + damping D^2) step = -J'r.
 
-    D holds the recent norms of J's columns, so the path does not depend on the variables' units. The step is found
-    by QR, without forming J'J.
+    D holds the recent norms of J's columns, so the path does not depend on the variables' units. Where J is badly
+    conditioned, the step is found by QR.
 
     Args:
         damping: Where damping begins, once an undamped step has fallen short of its prediction.
@@ -133,10 +133,8 @@ class LevenbergMarquardt(ResidualSolver):
         return pick(caution == 0, 0, jnp.maximum(caution * factor, epsilon(caution.dtype) ** 2))
 
     def after_failure(self, caution: Array, failures: Array) -> Array:
-        return (
-            pick(caution == 0, jnp.asarray(self.damping, caution.dtype), caution * (2 + failures * (failures + 1)))
-            + epsilon(caution.dtype) ** 2
-        )
+        first = jnp.asarray(self.damping, caution.dtype) + epsilon(caution.dtype) ** 2
+        return pick(caution == 0, first, caution * (2 + failures * (failures + 1)))
 
 
 @jax.tree_util.register_dataclass

@@ -38,7 +38,7 @@ def take_step(solver: Any, function: Residuals, state: Any, schedule: Schedule) 
             residuals = function(x)
             columns = when(jnp.all(columns == 0), lambda: function.with_columns(x, schedule)[1], columns)
         slope = Slope.of_columns(residuals, columns, schedule)
-    scale = jnp.maximum(slope.norms, state.scale)
+    scale, noise = jnp.maximum(slope.norms, state.scale), 8 * function.eps
 
     def attempt(function: Residuals, x: Array, slope: Slope, scale: Array, caution: Array) -> tuple[Array, Array]:
         """The point at this caution, and the fall there over the predicted one."""
@@ -48,7 +48,9 @@ def take_step(solver: Any, function: Residuals, state: Any, schedule: Schedule) 
             model_at(function, x, slope, schedule), function, x, free, damping, scale, length
         )
         fall = 1 - jnp.sum(jnp.square(ratio(function(point), slope.size)))
-        return point, pick(predicted > 0, ratio(fall, predicted), 0)
+        # Near the end, rounding hides the fall and the model is the better guide.
+        blind = (jnp.abs(predicted) <= noise) & (fall >= -noise) | (slope.size == 0)
+        return point, pick(blind, 1, pick(predicted > 0, ratio(fall, predicted), 0))
 
     def retry(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         caution, failures, _ = search

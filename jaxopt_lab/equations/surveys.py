@@ -16,6 +16,8 @@ from jaxopt_lab.smooth.optimality import combined, relative_step
 
 # An equation whose terms are this much smaller than another's is scaled up, so that its rounding is not drowned.
 _ROW_SPREAD = 100.0
+# An equation holds if its residual is within this many roundings of its terms.
+_ROOT_ROUNDINGS = 16
 
 
 class Rows(NamedTuple):
@@ -54,6 +56,7 @@ class Survey(NamedTuple):
         assert self.rows is not None
         residuals = function(x)
         columns = broyden_update(self.rows.columns, self.slope.norms, x - self.x, residuals - self.rows.residuals)
+        afresh |= jnp.all(residuals == 0)
         columns = when(afresh, lambda: function.with_columns(x, schedule)[1], columns)
         return self.of_columns(function, x, residuals, columns, afresh, schedule)
 
@@ -73,11 +76,18 @@ class Survey(NamedTuple):
 
     def size_beside(self, other: "Survey") -> Array:
         """`|r|`, with the weights of `other`."""
-        return (
-            self.slope.size
-            if self.rows is None or other.rows is None
-            else norm(other.rows.weights * self.rows.residuals)
-        )
+        if self.rows is None or other.rows is None:
+            return self.slope.size
+        return norm(other.rows.weights * self.rows.residuals)
+
+    def underflows_from(self, old: "Survey") -> Array:
+        """A function that only tends to zero gets there by underflow: bit by bit, or in a leap to where it is flat."""
+        info = jnp.finfo(self.x.dtype)
+        creeps = (self.slope.size < info.tiny) & (old.slope.size < info.tiny / info.eps)
+        if self.rows is None or old.rows is None:
+            return creeps
+        flat = (self.rows.residuals == 0) & jnp.all(self.rows.columns == 0, axis=0) & (old.rows.residuals != 0)
+        return creeps | jnp.any(flat) & jnp.any(jnp.abs(self.x - old.x) > info.eps**0.5 * jnp.abs(old.x))
 
     @property
     def terms(self) -> Array:
@@ -96,26 +106,40 @@ def broyden_update(columns: Array, norms: Array, step: Array, change: Array) -> 
 
 def distance(
     function: Residuals, at: Survey, model: Model, step: Array, reach: Array
-) -> tuple[Array, Callable[[], Array]]:
-    """The error by the `step` that remains, and a function for what it is if rounding allows no progress."""
+) -> tuple[Array, Callable[[], tuple[Array, Array]]]:
+    """The error by the `step` that remains, and a function for what it is if rounding allows no progress.
+
+    That gives two errors. The first holds for certain, and the second only once every length of step has failed.
+    Where J is badly conditioned, rounding alone makes a long step, so the residual is also set against its terms.
+    """
     eps, (size, norms, _, _) = function.eps, at.slope
-
-    def or_backward(error: Array, backward: Array) -> Array:
-        """Where J is badly conditioned, rounding alone makes a long step."""
-        return pick(backward <= (16 if function.square else 1) * eps, jnp.minimum(error, backward), error)
-
+    in_x = relative_step(at.x, step, reach, eps)
     if not function.square:
-        in_x = relative_step(jnp.abs(at.x) + ratio(size, norms), step, reach, eps)
         in_f = jnp.sqrt(model.curvature(step))
-        return combined(in_x, in_f, eps), lambda: or_backward(
-            jnp.minimum(in_x, in_f), ratio(in_f * size, at.terms, jnp.inf)
-        )
-    # The relative change in x that would explain each residual. Unlike the step, it sees what J cannot reach.
-    extent = jnp.abs(at.x) + eps**0.5 * reach
-    if at.rows is None:
-        backward = ratio(size, norm(extent * norms), jnp.inf)
-    else:
+
+        def of_a_fit() -> tuple[Array, Array]:
+            backward = ratio(in_f * size, at.terms, jnp.inf)
+            certain = pick(backward <= eps, jnp.minimum(in_x, backward), in_x)
+            return certain, jnp.minimum(certain, in_f)
+
+        # A residual that dwarfs the rest makes any fall look like rounding, so that alone does not end a run.
+        return pick(in_f <= eps, jnp.sqrt(jnp.minimum(in_x, 1) * in_f), combined(in_x, in_f, eps)), of_a_fit
+
+    def backward(extent: Array) -> Array:
+        """The change in x, relative to `extent`, that would explain each residual. It sees what J cannot reach."""
+        if at.rows is None:
+            return ratio(size, norm(extent * norms), jnp.inf)
         terms = einsum("i,ij->j", extent, jnp.abs(at.rows.columns))
-        backward = largest(ratio(at.rows.residuals, terms, pick(at.rows.residuals == 0, 0, jnp.inf)))
-    in_x = jnp.maximum(relative_step(at.x, step, reach, eps), backward)
-    return combined(in_x, jnp.ones_like(in_x), eps), lambda: or_backward(in_x, backward)
+        return largest(ratio(at.rows.residuals, terms, pick(at.rows.residuals == 0, 0, jnp.inf)))
+
+    by_terms = backward(jnp.abs(at.x) + eps**0.5 * reach)
+    in_x = jnp.maximum(in_x, by_terms)
+
+    def of_a_root() -> tuple[Array, Array]:
+        # At a root near zero, the terms that cancel are constants. Only the way that x has come hints at their size.
+        extent = jnp.abs(at.x) + reach
+        least = jnp.minimum(by_terms, jnp.maximum(backward(extent), largest(ratio(step, extent))))
+        error = pick(least <= _ROOT_ROUNDINGS * eps, least, in_x)
+        return error, error
+
+    return combined(in_x, jnp.ones_like(in_x), eps), of_a_root

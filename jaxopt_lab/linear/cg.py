@@ -19,6 +19,7 @@ from jaxopt_lab.core.inputs import (
 from jaxopt_lab.core.loop import Controls, is_solved
 from jaxopt_lab.core.result import Result, unflattened
 from jaxopt_lab.linear.operators import Operator, as_function, as_square_matrix, is_function, require_rows, widened
+from jaxopt_lab.linear.preconditioners import block_jacobi, jacobi, nystrom
 from jaxopt_lab.linear.recurrence import CONJUGATE, CGState, Variant, blank_state, cg_controls, default_tol
 from jaxopt_lab.linear.systems import System, solve_system
 
@@ -118,6 +119,8 @@ def _call(variant: Variant, A: Any, b: PyTree, x0: PyTree, preconditioner: Any, 
         require_rows("A", A, b)
         b, columns = widened(b, A), b.ndim == 2
         one = jax.ShapeDtypeStruct(b.shape[:1], b.dtype)
+    if isinstance(preconditioner, str) or any(preconditioner is build for build in (jacobi, block_jacobi, nystrom)):
+        raise TypeError("preconditioner must be built from the matrix, as in preconditioner=jl.jacobi(A).")
     if is_function("preconditioner", preconditioner):
         preconditioner, _ = as_function("preconditioner", preconditioner, one, widen=False)
     elif preconditioner is not None:

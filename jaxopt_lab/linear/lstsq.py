@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, epsilon
+from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, irregular, largest
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import (
     as_float,
@@ -102,6 +102,11 @@ def lstsq(
         b, columns = widened(b, A), b.ndim == 2
         one, like = (jax.ShapeDtypeStruct((size,), b.dtype) for size in A.shape)
     operator = Operator(A, Layout.of(like), Layout.of(one))
+    if not operator.is_matrix:
+        linear = _is_linear(constant(operator))
+        if not is_traced(linear) and not linear:
+            raise ValueError("A must be linear and finite. Move a constant term into b, or use least_squares.")
+        b = jax.tree.map(lambda leaf: jnp.where(linear, leaf, jnp.nan), b)
     n, rows, dtype = operator.layout.size, Layout.of(one).size, operator.layout.dtype
     if matrix_free is None:
         dense = operator.is_matrix and not isinstance(A, SparseMatrix)
@@ -119,6 +124,13 @@ def lstsq(
     ridge = ridge.astype(dtype) if is_traced(ridge) or ridge else None
     design = Design(operator, _read_weights(weights, one), ridge, rows)
     return _solve(design, b, state, *controls, Iterative if matrix_free else Direct, columns)
+
+
+@jax.jit
+def _is_linear(operator: Operator) -> Array:
+    probe = irregular((operator.layout.size,), operator.layout.dtype)
+    once, twice = jax.lax.map(operator, jnp.stack([probe, -2 * probe]))
+    return jnp.all(jnp.abs(twice + 2 * once) <= 1e-3 * largest(once))
 
 
 def _read_weights(weights: Any, one: PyTree) -> PyTree:

@@ -122,7 +122,9 @@ def _refine(inverse: Pseudoinverse, b: Array, extra: Array | None, start: Array 
         y = pick(rank == len(y), y / scale, correction(scale * matmul(matmul(matrix, y), matrix)))
     first = y, jnp.zeros_like(y), jnp.full_like(unit, jnp.inf), jnp.int32(0)
     carry, result = drive(trip, first, controls.testing_each_trip(), y, unit)
-    return dataclasses.replace(result, x=carry[0] * scale * unit)
+    # A last correction at rounding level changes nothing that was reported, and makes a round answer exact.
+    y = carry[0] + pick(result.error <= 2 * eps, carry[1], 0)
+    return dataclasses.replace(result, x=y * scale * unit)
 
 
 def _split(array: Array, bound: Any, bits: int) -> tuple[Array, Array]:

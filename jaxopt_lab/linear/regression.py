@@ -37,9 +37,8 @@ class Design:
 
     def value(self, x: Array, b: Array) -> Array:
         residual = self.operator(x) - b
-        return jnp.sum(self.weighted(residual) * residual) / 2 + (
-            0 if self.ridge is None else self.ridge * jnp.sum(x * x) / 2
-        )
+        penalty = 0 if self.ridge is None else self.ridge * jnp.sum(x * x)
+        return (jnp.sum(self.weighted(residual) * residual) + penalty) / 2
 
     def gradient(self, x: Array, b: Any) -> Array:
         slope = transposed(self.operator, x)(self.weighted(self.operator(x) - b))
@@ -52,8 +51,8 @@ class Design:
         return jnp.zeros(self.operator.layout.size, self.operator.layout.dtype)
 
     @property
-    def is_penalized(self) -> Array:
-        return jnp.array(False) if self.ridge is None else self.ridge > 0
+    def penalty(self) -> Array:
+        return jnp.zeros((), self.operator.layout.dtype) if self.ridge is None else self.ridge
 
 
 class Direct(NamedTuple):
@@ -76,7 +75,7 @@ class Direct(NamedTuple):
         return cls(Pseudoinverse.of(matrix, controls.schedule), basis)
 
     def rank(self, design: Design) -> Array:
-        return pick(design.is_penalized & (self.basis is not None), design.operator.layout.size, self.inverse.rank)
+        return pick((design.penalty > 0) & (self.basis is not None), design.operator.layout.size, self.inverse.rank)
 
     def is_regular(self, design: Design, _: Controls) -> Array:
         return self.rank(design) == design.operator.layout.size
@@ -93,7 +92,7 @@ class Direct(NamedTuple):
     def solve_normal(self, design: Design, rhs: Array, controls: Controls) -> tuple[Array, Array]:
         inside = self._reduced(rhs)
         result = self.inverse.solve(jnp.zeros_like(self.inverse.matrix[:, 0]), inside, None, controls)
-        outside = 0 if self.basis is None else ratio(rhs - self._expanded(inside), jnp.asarray(design.ridge))
+        outside = 0 if self.basis is None else ratio(rhs - self._expanded(inside), design.penalty)
         return self._expanded(result.x) + outside, result.success
 
     def _reduced(self, x: Array) -> Array:
@@ -124,17 +123,16 @@ class Iterative(NamedTuple):
         x, source = design.blank(), design.operator.source
         weights = design.weighted(jnp.ones(design.rows, x.dtype))
         if isinstance(source, SparseMatrix) and source.dtype.kind == "f":
-            peak = largest(source.stored)
-            squares = dataclasses.replace(source, stored=jnp.square(ratio(source.stored, peak)))
-            norms = peak * jnp.sqrt(transposed(squares.__matmul__, x)(weights))
+            rows, columns, values, _ = source.entries()
+            sizes = jnp.abs(values) * jnp.sqrt(weights)[rows]
+            sums = x.at[columns].add(sizes)
+            norms = sums * jnp.sqrt(x.at[columns].add(jnp.square(ratio(sizes, sums[columns]))))
         else:
             transpose = transposed(design.operator, x)
             norms = estimated_norms(lambda probe: transpose(jnp.sqrt(weights) * probe), design.rows, x.dtype)
-        norms = norms if design.ridge is None else jnp.hypot(norms, jnp.sqrt(design.ridge))
+        norms = jnp.hypot(norms, jnp.sqrt(design.penalty))
         # A slight ridge is unique in name only: CG would stop before it had emptied the null space.
-        firm = (
-            jnp.array(False) if design.ridge is None else design.ridge > epsilon(x.dtype) ** 0.25 * largest(norms) ** 2
-        )
+        firm = design.penalty > epsilon(x.dtype) ** 0.25 * largest(norms) ** 2
         equations = NormalEquations(design.normal, norms)
         return cls(norms, equations.may_scale(firm, design.rows >= len(x), controls))
 
@@ -142,7 +140,7 @@ class Iterative(NamedTuple):
         return None
 
     def is_regular(self, design: Design, controls: Controls) -> Array:
-        known = design.is_penalized | self.scaling
+        known = (design.penalty > 0) | self.scaling
         regular = NormalEquations(design.normal, self.norms).is_regular
         return when(~known, lambda: regular(controls), known) & jnp.all(self.norms > 0)
 
