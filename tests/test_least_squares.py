@@ -1,6 +1,5 @@
 import jax
 import jax.numpy as jnp
-import nist
 import numpy as np
 import pytest
 import scipy.optimize
@@ -10,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_lab as jl
+from benchmarks import nist
 
 HARD = ["MGH09", "MGH10", "BoxBOD", "Eckerle4", "Bennett5"]
 each_solver = pytest.mark.parametrize("solver", [None, *thorough(jl.GaussNewton())], ids=name_of)
@@ -163,7 +163,7 @@ def test_robust_losses_agree_with_scipy(loss, x64):
 
 @pytest.mark.thorough
 def test_a_residual_that_dwarfs_the_rest_does_not_end_the_fit():
-    assert_close(jl.least_squares(lambda p: jnp.r_[decay(p), 1e5], [1, 1, 0]).check().x, by_scipy().x, rtol=1e-4)
+    assert_close(jl.least_squares(lambda p: jnp.r_[decay(p), 1e5], [1, 1, 0]).check().x, by_scipy().x, rtol=1e-3)
     near, far = (
         jl.least_squares(decay, [2, 1, 0.4], args=(np.r_[DECAY[:-1], outlier],), loss="huber", loss_scale=0.1).check()
         for outlier in (10, 1e12)

@@ -1,6 +1,5 @@
 import jax
 import jax.numpy as jnp
-import nist
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_lab as jl
+from benchmarks import nist
 
 # The digits that a plain QR solve gets.
 QR_DIGITS = {"Norris": 12.5, "Pontius": 13.9, "NoInt1": 14.7, "NoInt2": 15, "Filip": 8.1, "Longley": 10.9}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -79,11 +80,15 @@ class History:
     x: PyTree = None
 
 
-def unflattened(history: History | None, layout: Layout) -> History | None:
-    """`history`, with its flat iterates in the user's structure."""
+def mapped_iterates(history: History | None, function: Callable[[Array], PyTree]) -> History | None:
     if history is None or history.x is None:
         return history
-    return dataclasses.replace(history, x=jax.vmap(layout.unflatten)(history.x))
+    return dataclasses.replace(history, x=jax.vmap(function)(history.x))
+
+
+def unflattened(history: History | None, layout: Layout) -> History | None:
+    """`history`, with its flat iterates in the user's structure."""
+    return mapped_iterates(history, layout.unflatten)
 
 
 @jax.tree_util.register_dataclass

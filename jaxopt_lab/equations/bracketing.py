@@ -76,7 +76,7 @@ def narrow(function: Residuals, ends: Array, hints: Array, controls: Controls) -
         report = Report(
             x=best.x[None],
             value=jnp.abs(best.f),
-            error=pick(exact, 0, pick(closed, 1, half / (size + tiny)) * pick(closed, 4 * eps, 2)),
+            error=pick(exact, 0, pick(closed, 4 * eps, 2 * (half / (size + tiny)))),
             steps=(carry.trips >= len(given)).astype(np.int32),
             at_rest=ready,
             verified=ready & falls,
@@ -104,9 +104,8 @@ def _next_point(a: _Sample, b: _Sample, c: _Sample, margin: Array, gaps: Array) 
     """Inverse quadratic interpolation where the three points make it monotone, and otherwise bisection."""
     along, up = (a.x - b.x) / (c.x - b.x), (a.f - b.f) / (c.f - b.f)
     smooth = (up * up < along) & ((1 - up) ** 2 < 1 - along) & (gaps == 0)
-    share = a.f / (b.f - a.f) * (c.f / (b.f - c.f)) + (c.x - a.x) / (b.x - a.x) * a.f / (c.f - a.f) * (
-        b.f / (c.f - b.f)
-    )
+    from_b, from_c = a.f / (b.f - a.f) * (c.f / (b.f - c.f)), a.f / (c.f - a.f) * (b.f / (c.f - b.f))
+    share = from_b + (c.x - a.x) / (b.x - a.x) * from_c
     # After a NaN, the golden ratio spreads further tries over the bracket.
     turns = 0.5 + 0.618 * gaps.astype(share.dtype)
     share = pick(smooth, share, turns - jnp.floor(turns))

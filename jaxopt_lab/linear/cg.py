@@ -18,7 +18,15 @@ from jaxopt_lab.core.inputs import (
 )
 from jaxopt_lab.core.loop import Controls, is_solved
 from jaxopt_lab.core.result import Result, unflattened
-from jaxopt_lab.linear.operators import Operator, as_function, as_square_matrix, is_function, require_rows, widened
+from jaxopt_lab.linear.operators import (
+    Operator,
+    as_function,
+    as_square_matrix,
+    is_function,
+    read_b,
+    require_rows,
+    widened,
+)
 from jaxopt_lab.linear.preconditioners import block_jacobi, jacobi, nystrom
 from jaxopt_lab.linear.recurrence import CONJUGATE, CGState, Variant, blank_state, cg_controls, default_tol
 from jaxopt_lab.linear.systems import System, solve_system
@@ -110,7 +118,7 @@ def steepest_descent(
 
 
 def _call(variant: Variant, A: Any, b: PyTree, x0: PyTree, preconditioner: Any, state: Any, *options: Any) -> Result:
-    b = as_float_tree("b", list(b) if isinstance(b, tuple) and not callable(A) else b)
+    b = read_b(A, b)
     columns = False
     if is_function("A", A):
         A, one = as_function("A", A, b)

@@ -23,7 +23,7 @@ from jaxopt_lab.core.inputs import (
 from jaxopt_lab.core.loop import Controls, is_solved, non_negative
 from jaxopt_lab.core.result import Result, unflattened
 from jaxopt_lab.core.staging import stage
-from jaxopt_lab.linear.operators import Operator, is_function, require_rows, widened
+from jaxopt_lab.linear.operators import Operator, is_function, read_b, read_like, require_rows, widened
 from jaxopt_lab.linear.recurrence import CGState, blank_state
 from jaxopt_lab.linear.regression import Design, Direct, Fitted, Iterative, differentiable
 from jaxopt_lab.linear.sparse import SparseMatrix, as_matrix
@@ -80,12 +80,10 @@ def lstsq(
         [1. 1.] 1
     """
     require_choice("matrix_free", matrix_free, (None, True, False))
-    b = as_float_tree("b", list(b) if isinstance(b, tuple) and not callable(A) else b)
+    b = read_b(A, b)
     columns = False
     if is_function("A", A):
-        if like is None:
-            raise TypeError("A is a function, so pass an example of its argument as like.")
-        like = as_float_tree("like", like)
+        like = read_like(like)
         A = stage(A, like)
         one = A.program.output
         require_same_shapes("The output of A", one, "b", b)

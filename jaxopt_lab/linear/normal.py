@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import epsilon, irregular, largest, pick, ratio
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.loop import Controls
-from jaxopt_lab.core.result import Result
+from jaxopt_lab.core.result import Result, mapped_iterates
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.linear.recurrence import CGState, cg_controls, conjugate_gradient
 
@@ -68,8 +68,5 @@ class NormalEquations(NamedTuple):
         undo = pick(scaling, 1, jnp.square(jnp.min(scale) / scale))
         start = start and start._replace(x=start.x / scale)
         result = conjugate_gradient(self.scaled, scale * rhs, start, lambda r: undo * r, controls)
-        history = result.history
-        if history and history.x is not None:
-            history = dataclasses.replace(history, x=history.x * scale)
-        x = result.x * scale
+        x, history = result.x * scale, mapped_iterates(result.history, lambda y: y * scale)
         return dataclasses.replace(result, x=x, history=history, state=result.state._replace(x=x))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, static
-from jaxopt_lab.core.inputs import require_same_shapes
+from jaxopt_lab.core.inputs import as_float_tree, require_same_shapes
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.staging import Staged, stage
 from jaxopt_lab.linear.sparse import SparseMatrix, as_matrix
@@ -47,6 +47,17 @@ def is_function(name: str, value: Any) -> bool:
     if type(value).__module__.startswith("scipy.sparse.linalg"):
         raise TypeError(f"{name} is a SciPy LinearOperator, which JAX cannot trace. Pass a matrix or a JAX function.")
     return callable(value)
+
+
+def read_b(A: Any, b: PyTree) -> PyTree:
+    """Beside a matrix, a tuple of numbers is a vector and not a pytree."""
+    return as_float_tree("b", list(b) if isinstance(b, tuple) and not callable(A) else b)
+
+
+def read_like(like: PyTree) -> PyTree:
+    if like is None:
+        raise TypeError("A is a function, so pass an example of its argument as like.")
+    return as_float_tree("like", like)
 
 
 def as_square_matrix(name: str, matrix: Any) -> Any:

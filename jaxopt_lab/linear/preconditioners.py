@@ -12,12 +12,12 @@ from jax.tree_util import Partial
 
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, irregular, is_finite, norm, pick, ratio
 from jaxopt_lab.core.implicit import constant
-from jaxopt_lab.core.inputs import as_float, as_float_tree, require_count
+from jaxopt_lab.core.inputs import as_float, require_count
 from jaxopt_lab.core.precision import einsum, matmul
 from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.core.staging import Fixed
 from jaxopt_lab.linear.dense import as_real_matrix, inverse_cholesky
-from jaxopt_lab.linear.operators import Operator, as_function, as_square_matrix, is_function
+from jaxopt_lab.linear.operators import Operator, as_function, as_square_matrix, is_function, read_like
 from jaxopt_lab.linear.sparse import SparseMatrix
 
 
@@ -73,10 +73,8 @@ def nystrom(A: Any, rank: int = 100, *, like: PyTree = None) -> Callable[[PyTree
     if not is_function("A", A):
         source = _read(A)
         like = jax.ShapeDtypeStruct(source.shape[:1], source.dtype)
-    elif like is None:
-        raise TypeError("A is a function, so pass an example of its argument as like.")
     else:
-        source, like = as_function("A", A, as_float_tree("like", like))
+        source, like = as_function("A", A, read_like(like))
     layout = Layout.of(like)
     # A complex eigenvector is two real ones.
     rank = min(int(rank) * (2 if layout.dtypes[0].kind == "c" else 1), layout.size)

@@ -12,7 +12,7 @@ from jaxopt_lab.core.arrays import epsilon, largest, pick, ratio, static
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, differentiated_as, with_derivatives
 from jaxopt_lab.core.loop import Controls
 from jaxopt_lab.core.precision import matmul
-from jaxopt_lab.core.result import Result
+from jaxopt_lab.core.result import Result, mapped_iterates
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.linear.dense import as_real_matrix
 from jaxopt_lab.linear.normal import NormalEquations, estimated_norms, transposed
@@ -84,9 +84,7 @@ class Direct(NamedTuple):
         b = b if design.weights is None else b * jnp.sqrt(design.weights)
         b = jnp.pad(b, (0, len(self.inverse.matrix) - len(b)))
         result = self.inverse.solve(b, None, start and self._reduced(start.x), controls)
-        history, x = result.history, self._expanded(result.x)
-        if history and history.x is not None:
-            history = dataclasses.replace(history, x=jax.vmap(self._expanded)(history.x))
+        x, history = self._expanded(result.x), mapped_iterates(result.history, self._expanded)
         return dataclasses.replace(result, x=x, history=history, state=blank_state(x))
 
     def solve_normal(self, design: Design, rhs: Array, controls: Controls) -> tuple[Array, Array]:
