@@ -36,7 +36,7 @@ class Schedule:
     max_kernel_shared_bytes: int
     # An eager solve whose evaluations read fewer numbers than this is compiled in haste.
     max_unoptimized_work: int
-    # Up to this many columns are made orthogonal by array arithmetic, and more by a library call.
+    # A least-squares step in fewer variables than this is found by array arithmetic, with no library call.
     max_array_qr_size: int = 24
     # An HMM's recursions take this many sequences, or pieces of one, at a time. A piece has at most so many rows.
     max_lanes: int = 256

@@ -82,7 +82,7 @@ def as_real_matrix(matrices: Array) -> Array:
 
 def gram_matrix(columns: Array, schedule: Schedule) -> Array:
     """The products of the vectors along axis 0."""
-    if len(columns) > _MAX_UNROLLED + 1 or not schedule.whole_loop_kernels:
+    if len(columns) > schedule.max_array_qr_size or not schedule.whole_loop_kernels:
         return einsum("ik,jk->ij", columns, columns)
     # A whole-loop kernel has no product of two matrices.
     return lax.map(lambda column: einsum("ij,j->i", columns, column), columns)
@@ -93,7 +93,7 @@ def solve_normal(system: Array, schedule: Schedule) -> tuple[Array, Array]:
     conditioned that most digits are right. The solution is finite either way.
     """
     n, least = len(system), epsilon(system.dtype) ** 0.4
-    if n > _MAX_UNROLLED:
+    if n >= schedule.max_array_qr_size:
 
         def factor(matrix: Array) -> Array:
             invert = functools.partial(inverse_cholesky, schedule=schedule)
@@ -104,6 +104,19 @@ def solve_normal(system: Array, schedule: Schedule) -> tuple[Array, Array]:
         identity = jnp.eye(n, dtype=system.dtype)
         root = differentiated_as(factor, pick(mild, root, identity), pick(mild, system[:, :-1], identity))
         return einsum("i,ij->j", einsum("ij,j->i", root, system[:, -1]), root), mild
+    if n > _MAX_UNROLLED:
+        index, floors = jnp.arange(n), least * diagonal_of(system)
+
+        def clear_column(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            work, mild = carry
+            row = lax.dynamic_index_in_dim(work, j, keepdims=False)
+            pivot, floor = (lax.dynamic_index_in_dim(vector, j, keepdims=False) for vector in (row, floors))
+            mild &= pivot > floor
+            row *= 1 / pick(mild, pivot, jnp.inf)
+            return pick(index[:, None] == j, row, work - lax.dynamic_index_in_dim(work, j, 1) * row), mild
+
+        work, mild = lax.fori_loop(0, n, clear_column, (system, jnp.array(True)))
+        return work[:, -1], mild
     # Written out, elimination stays in registers and takes a quarter of the time.
     rows: list[tuple[Array, Array]] = []
     mild = jnp.array(True)

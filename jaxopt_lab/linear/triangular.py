@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import epsilon, pick, ratio
+from jaxopt_lab.core.arrays import epsilon, largest, pick, ratio
 from jaxopt_lab.core.implicit import constant, differentiated_as
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
@@ -24,9 +24,9 @@ class Triangle(NamedTuple):
 
     @classmethod
     def of(cls, columns: Array, schedule: Schedule) -> "Triangle":
-        peaks = lax.stop_gradient(jnp.max(jnp.abs(columns), axis=1))
+        peaks = lax.map(largest, constant(columns))
         columns = ratio(columns, peaks[:, None], 0 * columns)
-        squares = jnp.sum(columns * columns, axis=1)
+        squares = _squared_norms(columns)
         lengths = pick(squares == 0, 0, jnp.sqrt(pick(squares == 0, 1, squares)))
         columns = columns * ratio(1, lengths)[:, None]
         cutoff = rank_cutoff(columns.shape[1], columns.dtype)
@@ -74,7 +74,7 @@ def _gram_schmidt(columns: Array, cutoff: float) -> tuple[Array, Array]:
 
     def step(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         work, upper, order, waiting = carry
-        squares = pick(waiting & (index < n), jnp.sum(constant(work) ** 2, axis=1), -1)
+        squares = pick(waiting & (index < n), _squared_norms(constant(work)), -1)
         j = jnp.min(pick(waiting & ~(squares < jnp.max(squares) / 2), index, n - 1))
         column = _at(work, j)
         dots = einsum("ij,j->i", work, column)
@@ -103,6 +103,11 @@ def _by_cholesky(operands: tuple[Array, Array]) -> Array:
     columns, order = operands
     gram = einsum("ik,jk->ij", columns[order], columns)
     return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(gram[:, order]), gram, lower=True)[jnp.argsort(order)]
+
+
+def _squared_norms(columns: Array) -> Array:
+    # As a product, this fits in a whole-loop kernel however many columns there are.
+    return einsum("ij,j->i", columns * columns, jnp.ones_like(columns[0]))
 
 
 def _at(array: Array, j: Array) -> Array:
