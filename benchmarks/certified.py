@@ -14,7 +14,7 @@ from benchmarks import nist
 
 def by_scipy(residual, start):
     with warnings.catch_warnings(action="ignore"):
-        return scipy.optimize.least_squares(jax.jit(residual), start).x
+        return scipy.optimize.least_squares(jax.jit(residual), start, jax.jit(jax.jacfwd(residual))).x
 
 
 def by_qr(A, y):

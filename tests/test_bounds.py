@@ -18,6 +18,7 @@ each_kind = pytest.mark.parametrize(
 
 
 @each_kind
+@pytest.mark.thorough
 def test_nothing_is_evaluated_outside_the_box(solver):  # C20
     seen = collections.deque()  # a list that grew would have f traced again
 

@@ -47,6 +47,7 @@ def test_old_faithful(data_dir, dtype):
     assert_close(params["means"], [[2.03639, 54.4785], [4.28966, 79.9681]], rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_galaxies(data_dir, dtype):
     result = fit(GaussianMixture(3), pd.read_csv(data_dir / "em" / "galaxies.csv")["velocity"] / 1000).check()
     assert_close(result.value, -203.179228, atol=1e-4 if dtype is np.float32 else 1e-6)
@@ -68,6 +69,7 @@ def test_plain_steps_and_every_query_match_scikit_learn(covariance, x64):
 
 
 @pytest.mark.parametrize(("n", "d"), [(300_000, 2), (3000, 20), (1500, 100)], ids=["long", "wide", "wider"])
+@pytest.mark.thorough
 def test_float32_steps_match_scikit_learn_in_float64(n, d):
     X, centres = blobs(np.random.default_rng(1), n, d, 2, 4 / d**0.5)
     start = unit_start(centres, "full")
@@ -323,6 +325,7 @@ def test_memory_does_not_grow_with_rows_times_components(differentiated):
 
 
 @pytest.mark.parametrize("covariance", ["full", *thorough(*COVARIANCES[1:])])
+@pytest.mark.thorough
 def test_derivatives_in_data_and_weights(covariance, x64):
     rng = np.random.default_rng(0)
     X, centres = blobs(rng, 80, 2, 2, 2.0)

@@ -36,6 +36,7 @@ def problem(known, n=600):
 
 
 @families()
+@pytest.mark.thorough
 def test_a_default_fit_maximizes_the_likelihood(known, x64):
     model, truth, X = problem(known)
     result = em.fit(model, X).check()

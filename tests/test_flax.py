@@ -166,6 +166,7 @@ def test_as_optax_in_an_nnx_optimizer(solver):
 @pytest.mark.parametrize(
     "solver", [jl.BFGS(), jl.Newton(), jl.SR1(), jl.NonlinearCG(), jl.GradientDescent(), jl.Nesterov(1e-4)], ids=name_of
 )
+@pytest.mark.thorough
 def test_as_optax_takes_the_solvers_own_steps(solver, x64):
     def f(x, scale):
         return scale * rosenbrock(x)

@@ -171,6 +171,7 @@ def test_states_that_are_the_same_are_reported():
 @pytest.mark.parametrize(
     ("value", "rates"), [(-341.878701, [15.4208, 26.0182]), (-328.527483, [13.1338, 19.7132, 29.7097])], ids=["2", "3"]
 )
+@pytest.mark.thorough
 def test_earthquakes(value, rates, data_dir, dtype):
     result = em.fit(em.HMM(em.Poisson(), len(rates)), pd.read_csv(data_dir / "em" / "earthquakes.csv")["count"]).check()
     assert_close(result.value, value, atol=2e-6 if dtype is np.float64 else 2e-4)

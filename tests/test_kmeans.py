@@ -22,6 +22,7 @@ def assert_describes_itself(result, X, weights=1, rtol=1e-5):
     [(9001, 3, 8), (500, 7, 5), pytest.param(40_001, 16, 12, marks=pytest.mark.quick), (20_000, 2, 300)],
     ids=["narrow", "small", "with-margins", "many-centres"],
 )
+@pytest.mark.thorough
 def test_plain_steps_equal_scikit_learn(n, d, k, x64):
     rng = np.random.default_rng(0)
     X, weights = blobs(rng, n, d, min(k, 8), 1.5)[0], rng.uniform(size=n)

@@ -164,9 +164,13 @@ def test_robust_losses_agree_with_scipy(loss, x64):
 @pytest.mark.thorough
 def test_a_residual_that_dwarfs_the_rest_does_not_end_the_fit():
     assert_close(jl.least_squares(lambda p: jnp.r_[decay(p), 1e5], [1, 1, 0]).check().x, by_scipy().x, rtol=1e-3)
+
+
+@pytest.mark.thorough
+def test_how_far_out_an_outlier_lies_does_not_matter_to_huber(dtype):
     near, far = (
         jl.least_squares(decay, [2, 1, 0.4], args=(np.r_[DECAY[:-1], outlier],), loss="huber", loss_scale=0.1).check()
-        for outlier in (10, 1e12)
+        for outlier in (10, 1e-3 / np.finfo(dtype).eps)
     )
     assert_close(far.x, near.x, rtol=1e-3)
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from helpers import thorough
 
 from benchmarks import acceleration, robustness
 from benchmarks.measure import in_subprocess
@@ -65,7 +66,7 @@ def test_the_robustness_benchmark_tells_a_false_success(x64, tmp_path):
     assert (tmp_path / "profiles.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [PAGES[0], *thorough(*PAGES[1:])], ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run_and_keep_their_assertions(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert "assert" in code or ".check()" in code

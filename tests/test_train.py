@@ -162,6 +162,7 @@ def through_orbax(state, folder, template=True):
     ],
     ids=["pickle", "mid-epoch", "orbax", "orbax-without-template", "mid-chunk"],
 )
+@pytest.mark.thorough
 def test_resuming_is_bit_for_bit(data, store, stop, tmp_path):
     run = functools.partial(jl.train, dropped_out, START, data, SCHEDULED, batch_size=8, key=KEY)
     whole, first = run(epochs=4), run(**stop)
