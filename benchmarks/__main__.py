@@ -58,6 +58,8 @@ def main():
             "first",
             "logistic",
             "train",
+            "programs",
+            "svm",
         ],
         help="the groups to run",
     )

@@ -22,20 +22,25 @@ from benchmarks import (
     kmeans,
     logistic,
     plsa,
+    programs,
     regression,
     roots,
     smooth,
     sparse,
+    svm,
     training,
 )
 
-_PACKAGES = "jaxopt_lab jax jaxlib optax lineax optimistix gmmx dynamax hmmlearn faiss-cpu scikit-learn scipy numpy"
+_PACKAGES = (
+    "jaxopt_lab jax jaxlib optax lineax optimistix gmmx dynamax hmmlearn faiss-cpu highspy osqp qpax "
+    "scikit-learn scipy numpy"
+)
 _MIN_REPEATS, _MAX_REPEATS, _SECONDS, _LONG_SECONDS = 3, 50, 2.0, 10.0
 
 
 def all_cases(sizes):
     modules = cg, sparse, gaussian_process, regression, fits, roots, em, kmeans, hmm, plsa, smooth, logistic, training
-    return [case for module in modules for case in module.cases(sizes)]
+    return [case for module in (*modules, programs, svm) for case in module.cases(sizes)]
 
 
 def in_subprocess(function, *args, timeout):

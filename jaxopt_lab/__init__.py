@@ -1,13 +1,18 @@
 """The optimization methods of machine learning, on JAX."""
 
-from jaxopt_lab import em
+from jaxopt_lab import dp, em
+from jaxopt_lab.constrained.constraints import Equality, Inequality
+from jaxopt_lab.constrained.programs import linprog, quadprog
+from jaxopt_lab.constrained.svm import svm
 from jaxopt_lab.core import schedule
 from jaxopt_lab.core.batch import batch
 from jaxopt_lab.core.result import History, Result, SolveError, Status
+from jaxopt_lab.discrete.branching import branch_and_bound
 from jaxopt_lab.equations.fixed_point import fixed_point
 from jaxopt_lab.equations.least_squares import least_squares
 from jaxopt_lab.equations.root import root
 from jaxopt_lab.equations.solvers import Broyden, GaussNewton, LevenbergMarquardt
+from jaxopt_lab.extrema import maximize, minimize
 from jaxopt_lab.inference.classify import Point, classify
 from jaxopt_lab.inference.likelihood import maximum_likelihood
 from jaxopt_lab.inference.scores import BHHH
@@ -20,7 +25,6 @@ from jaxopt_lab.smooth.bfgs import BFGS
 from jaxopt_lab.smooth.composite import Composite
 from jaxopt_lab.smooth.gradient import AdaDelta, AdaGrad, Adam, GradientDescent, Momentum, Nadam, Nesterov, RMSprop
 from jaxopt_lab.smooth.lbfgs import LBFGS
-from jaxopt_lab.smooth.minimize import maximize, minimize
 from jaxopt_lab.smooth.newton import Newton
 from jaxopt_lab.smooth.newton_cg import NewtonCG, TrustRegion
 from jaxopt_lab.smooth.nonlinear_cg import NonlinearCG
@@ -40,9 +44,11 @@ __all__ = [
     "Adam",
     "Broyden",
     "Composite",
+    "Equality",
     "GaussNewton",
     "GradientDescent",
     "History",
+    "Inequality",
     "LevenbergMarquardt",
     "Momentum",
     "Nadam",
@@ -61,22 +67,27 @@ __all__ = [
     "as_optax",
     "batch",
     "block_jacobi",
+    "branch_and_bound",
     "cg",
     "classify",
+    "dp",
     "em",
     "fixed_point",
     "from_positive_definite",
     "from_simplex",
     "jacobi",
     "least_squares",
+    "linprog",
     "lstsq",
     "maximize",
     "maximum_likelihood",
     "minimize",
     "nystrom",
+    "quadprog",
     "root",
     "schedule",
     "steepest_descent",
+    "svm",
     "to_positive_definite",
     "to_simplex",
     "train",

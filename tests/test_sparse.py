@@ -107,6 +107,12 @@ def test_a_kept_operator_passes_through_jit_vmap_and_grad(x64):
     assert_close(ours, jax.jit(dense)(coo.data), atol=1e-9)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "traced"])
+def test_new_values_in_the_padding_are_dropped(wrap):
+    A = jsparse.BCOO((jnp.array([2.0, 3, 0]), jnp.array([[0, 0], [1, 1], [2, 2]])), shape=(2, 2))
+    assert_close(wrap(lambda A: jl.as_operator(A).with_values([4, 5, 6]) @ np.ones(2))(A), [4, 5])
+
+
 @pytest.mark.parametrize("form", ["padded BCOO", *thorough("padded BCSR")])
 def test_a_matrix_with_traced_indices_and_its_derivative(form, x64):
     A = FORMS[form](DENSE)

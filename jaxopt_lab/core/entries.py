@@ -15,6 +15,7 @@ class Entries(NamedTuple):
     columns: Any
     values: Any
     shape: tuple[int, int]
+    real: Any = True  # false for padding, which stands at (0, 0) with the value zero
 
 
 def is_sparse(matrix: Any) -> bool:
@@ -36,7 +37,7 @@ def read_entries(name: str, matrix: Any) -> Entries:
     inside = (rows < matrix.shape[0]) & (columns < matrix.shape[1])
     values = as_float(name, _on_host(matrix.data))
     xp: Any = jnp if is_traced(inside) or is_traced(values) else np
-    return Entries(rows * inside, columns * inside, xp.where(inside, values, 0), matrix.shape)
+    return Entries(rows * inside, columns * inside, xp.where(inside, values, 0), matrix.shape, inside)
 
 
 def _positions(matrix: Any) -> tuple[Any, Any]:

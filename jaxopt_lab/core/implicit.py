@@ -102,6 +102,23 @@ def _derivatives_of(function: Callable[[PyTree], Any], primals: Any, tangents: A
     return differentiated_as(function, *primals), moved
 
 
+def failing_loudly(output: Array, solved: Array, problem: PyTree) -> Array:
+    """`output`, whose derivatives in `problem` are NaN unless `solved`."""
+    witness = sum(jnp.sum(jnp.real(leaf)) for leaf in jax.tree.leaves(problem) if _is_float(leaf))
+    return _marked(output, solved, witness)
+
+
+@jax.custom_jvp
+def _marked(output: Array, solved: Array, witness: Array) -> Array:
+    return output
+
+
+@_marked.defjvp
+def _mark(primals: Any, tangents: Any) -> Any:
+    output, solved, _ = primals
+    return _marked(*primals), tangents[0] + _nan_unless(solved, jnp.full(output.shape, tangents[2], output.dtype))
+
+
 def _nan_unless(solved: Array, tangent: Array) -> Array:
     """A linear map that is zero if `solved` and NaN if not, except that a zero cotangent stays zero."""
     return lax.custom_linear_solve(

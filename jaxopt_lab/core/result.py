@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
     DEGENERATE = 8
     ASYMMETRIC = 9
     NOT_A_ROOT = 10
+    TIME_LIMIT = 11
 
     @property
     def message(self) -> str:
@@ -47,7 +48,7 @@ _MESSAGES = {
     ),
     Status.INDEFINITE: (
         "A direction of zero or negative curvature was met. "
-        "Check that the matrix and the preconditioner are positive definite."
+        "Check that the matrix and any preconditioner are positive definite. For quadprog, semidefinite is enough."
     ),
     Status.INFEASIBLE: "No point satisfies the constraints. Look for bounds or constraints that contradict each other.",
     Status.UNBOUNDED: "The objective improves without limit. Check its sign, or add a penalty that bounds it.",
@@ -63,6 +64,7 @@ _MESSAGES = {
         "x is not a root, and no step from it lowers the residual. "
         "Start elsewhere, or give a bracket in which the function is continuous and changes sign."
     ),
+    Status.TIME_LIMIT: "The time limit came before the tolerance. Raise time_limit, or resume from state.",
 }
 
 

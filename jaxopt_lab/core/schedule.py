@@ -36,6 +36,8 @@ class Schedule:
     max_kernel_shared_bytes: int
     # An eager solve whose evaluations read fewer numbers than this is compiled in haste.
     max_unoptimized_work: int
+    # Whether a batch makes its library calls one problem at a time. Batched ones can deadlock a CPU.
+    serial_library_calls: bool = True
     # A least-squares step in fewer variables than this is found by array arithmetic, with no library call.
     max_array_qr_size: int = 24
     # An HMM's recursions take this many sequences, or pieces of one, at a time. A piece has at most so many rows.
@@ -87,6 +89,7 @@ GPU = Schedule(
     whole_loop_kernels=False,
     max_kernel_shared_bytes=0,
     max_unoptimized_work=0,
+    serial_library_calls=False,
     max_lanes=2**16,
     max_piece_rows=2**12,
     max_block_size=2**24,

@@ -39,7 +39,7 @@ def read_cells(matrix: Any, weights: Any) -> Data:
 def _nonzeros(matrix: Any) -> tuple[Any, Any, int]:
     """The cells (n, 2) that may hold a count, the counts, and the length of a run."""
     if is_sparse(matrix):
-        rows, columns, counts, _ = read_entries("data", matrix)
+        rows, columns, counts, *_ = read_entries("data", matrix)
         if any(map(is_traced, (rows, columns, counts))):
             return jnp.stack([rows, columns], axis=1).astype(np.int32), counts, 1
         order = np.argsort(rows, kind="stable") if np.any(rows[1:] < rows[:-1]) else slice(None)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, pick
+from jaxopt_lab.core.paths import walk
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.tiles import batch_maximum
 from jaxopt_lab.em.probabilities import LOG_ZERO
@@ -206,12 +207,12 @@ def trace_back(group: Group) -> tuple[Array, Array, Array]:
     scores = scores.reshape(-1, k, width)
     ends = jnp.broadcast_to(jnp.arange(k)[:, None], (k, width)) if group.cut else jnp.argmax(scores[-1], axis=0)[None]
 
-    def step(states: Array, inputs: tuple[Array, Array]) -> tuple[Array, Any]:
+    def step(states: Array, inputs: tuple[Array, Array]) -> Array:
         before, start = inputs
-        return jnp.argmax(before[:, None] + pick(start, 0, group.transitions[:, states]), axis=0), states
+        return jnp.argmax(before[:, None] + pick(start, 0, group.transitions[:, states]), axis=0)
 
     earlier = jnp.concatenate([group.entry[None], scores[:-1]])
-    origins, paths = lax.scan(step, ends, (earlier, group.starts.reshape(-1, width)), reverse=True)
+    origins, paths = walk(step, ends, (earlier, group.starts.reshape(-1, width)), reverse=True)
     return log_probs, paths, origins
 
 
@@ -221,5 +222,5 @@ def spliced(paths: Array, origins: Array) -> Array:
     if ends == 1:
         return paths[:, :, 0]
     by_piece = origins.mT.reshape(-1, ends)
-    chosen = lax.scan(lambda end, origin: (origin[end], end), by_piece[0, 0] * 0, by_piece, reverse=True)[1]
+    chosen = walk(lambda end, origin: origin[end], by_piece[0, 0] * 0, by_piece, reverse=True)[1]
     return jnp.take_along_axis(paths, chosen.reshape(count, 1, 1, width), axis=2)[:, :, 0]

@@ -19,11 +19,11 @@ from jaxopt_lab.core.precision import matmul
 from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.core.staging import Staged, stage
+from jaxopt_lab.extrema import maximize
 from jaxopt_lab.inference.scores import LogLikelihood, outer_product_of
 from jaxopt_lab.linear.dense import equilibrate, inverse_cholesky
 from jaxopt_lab.smooth import optimality
 from jaxopt_lab.smooth.bounds import Box
-from jaxopt_lab.smooth.minimize import maximize
 from jaxopt_lab.smooth.objective import Objective
 from jaxopt_lab.smooth.searching import MAX_DENSE_SIZE
 

@@ -15,6 +15,10 @@ from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import even_split, tiled
 
 _MAX_UNROLLED = 8
+# Elimination takes this many pivots for each pass over the matrix.
+_PANEL = 4
+# A whole-loop kernel has no product of two matrices, so it adds outer products, several in each pass.
+_OUTER_WIDTHS, _MAX_OUTER_PRODUCTS = (8, 7, 6, 9, 10, 5), 1024
 
 
 def images_of_axes(product: Linear, x: Array, temporary_bytes: int, schedule: Schedule) -> Array:
@@ -31,38 +35,68 @@ def inverse_cholesky(matrices: Array, schedule: Schedule) -> Array:
     """Lower triangular W with `W A W' = I`, for each A on the last two axes. NaN unless A is positive definite."""
     n = matrices.shape[-1]
     if n <= schedule.max_array_factor_size:
-        return eliminate(matrices, jnp.zeros(matrices.shape[:-1], matrices.dtype), 0.0)[0]
-    identity = jnp.broadcast_to(jnp.eye(n, dtype=matrices.dtype), matrices.shape)
-    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrices), identity, lower=True)
+        return eliminate(matrices)[0]
+
+    def invert(matrix: Array) -> Array:
+        return jax.scipy.linalg.solve_triangular(
+            jnp.linalg.cholesky(matrix), jnp.eye(n, dtype=matrix.dtype), lower=True
+        )
+
+    safely = functools.partial(singly, invert) if schedule.serial_library_calls else invert
+    return jnp.vectorize(safely, signature="(n,n)->(n,n)")(matrices)
 
 
-def eliminate(matrices: Array, floor: Array, noise: float) -> tuple[Array, Array]:
+def eliminate(matrices: Array, floor: Array | None = None, noise: float = 0.0) -> tuple[Array, Array]:
     """Symmetric elimination that lifts small pivots: W and `added` with `W (A + diag(added)) W' = I`.
 
     Pivot j is raised to `floor[j]`, or to the size of its own rounding error if the entries of A have
     relative error `noise`. With neither, nothing is added.
     """
     n = matrices.shape[-1]
-    index = jnp.arange(n)
-    diagonal = jnp.diagonal(matrices, axis1=-2, axis2=-1)
+    width = _PANEL if n > _MAX_UNROLLED else 1
+    size = n + -n % width
+    index, batch = jnp.arange(size), [(0, 0)] * (matrices.ndim - 2)
+    if size > n:
+        margin = jnp.eye(size, dtype=matrices.dtype) * (index >= n)
+        matrices = jnp.pad(matrices, [*batch, (0, size - n), (0, size - n)]) + margin
+        floor = None if floor is None else jnp.pad(floor, [*[(0, 0)] * (floor.ndim - 1), (0, size - n)])
+    diagonal: Any = jnp.diagonal(matrices, axis1=-2, axis2=-1) if noise else None
 
-    def step(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def clear_panel(k: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         # One array holds both halves of the work: the finished columns of L^-1, and the Schur complement.
-        work, pivots, added = carry
-        row = lax.dynamic_index_in_dim(work, j, -2, keepdims=False)
-        found = lax.dynamic_index_in_dim(row, j, -1)
-        row = pick(index == j, 1, row)
-        pivot = found
-        if noise:
-            rounding = noise * jnp.sum(pick(index <= j, row * row * diagonal, 0), -1, keepdims=True)
-            pivot = jnp.maximum(found, jnp.maximum(rounding, lax.dynamic_index_in_dim(floor, j, -1)))
-        factors = pick(index > j, row, 0) / pivot
-        work = pick(index == j, (index[:, None] == j).astype(work.dtype), work)
-        work -= factors[..., :, None] * row[..., None, :]
-        return work, pick(index == j, pivot, pivots), pick(index == j, pivot - found, added)
+        work, scales, added = carry
+        start, end = k * width, (k + 1) * width
+        done: list[tuple[Array, Array, Array]] = []
+        for offset in range(width):
+            j = start + offset
+            row = _entry(work, j, -2)[..., 0, :]
+            for i, factors, earlier in done:
+                row = pick(index == i, 0, row) - _entry(factors, j) * earlier
+            pivot = found = _entry(row, j)
+            row = pick(index == j, 1, row)
+            if noise:
+                pivot = jnp.maximum(
+                    pivot, noise * jnp.sum(pick(index <= j, row * row * diagonal, 0), -1, keepdims=True)
+                )
+            if floor is not None:
+                pivot = jnp.maximum(pivot, _entry(floor, j))
+            scale = lax.rsqrt(pick(pivot > 0, pivot, jnp.nan))
+            done.append((j, pick(index > j, row * scale, 0), row * scale))
+            scales = lax.dynamic_update_slice_in_dim(scales, scale, j, -1, allow_negative_indices=False)
+            added = lax.dynamic_update_slice_in_dim(added, pivot - found, j, -1, allow_negative_indices=False)
+        work *= ((index < start) | (index >= end)).astype(work.dtype)
+        for j, factors, row in done:
+            work -= factors[..., :, None] * pick((index > j) & (index < end), 0, row)[..., None, :]
+        return work, scales, added
 
-    work, pivots, added = lax.fori_loop(0, n, step, (matrices, diagonal, jnp.zeros_like(diagonal)))
-    return jnp.tril(work) * lax.rsqrt(pick(pivots > 0, pivots, jnp.nan))[..., None], added
+    blank = jnp.zeros_like(matrices[..., 0])
+    work, scales, added = lax.fori_loop(0, size // width, clear_panel, (matrices, blank, blank))
+    root = pick(index[:, None] > index, work, (index[:, None] == index).astype(work.dtype)) * scales[..., None]
+    return root[..., :n, :n], added[..., :n]
+
+
+def _entry(array: Array, j: Array, axis: int = -1) -> Array:
+    return lax.dynamic_slice_in_dim(array, j, 1, axis, allow_negative_indices=False)
 
 
 def equilibrate(matrix: Array) -> tuple[Array, Array]:
@@ -88,17 +122,29 @@ def gram_matrix(columns: Array, schedule: Schedule) -> Array:
     return lax.map(lambda column: einsum("ij,j->i", columns, column), columns)
 
 
+def outer_sum(left: Array, right: Array, schedule: Schedule, start: Array | None = None) -> Array:
+    """`start + left' right`, for matrices whose rows are short."""
+    count, shape = len(left), (left.shape[1], right.shape[1])
+    start = jnp.zeros(shape, left.dtype) if start is None else start
+    if not schedule.whole_loop_kernels or max(shape) > schedule.max_array_factor_size or count > _MAX_OUTER_PRODUCTS:
+        return start + einsum("ki,kj->ij", left, right)
+
+    def add(total: Array, rows: tuple[Array, ...]) -> tuple[Array, None]:
+        return sum((a[:, None] * b for a, b in zip(*rows)), total), None
+
+    width = min(count, min(_OUTER_WIDTHS, key=lambda width: -count % width))
+    passes = -(-count // width)
+    padded = (jnp.pad(rows, ((0, passes * width - count), (0, 0))).reshape(passes, width, -1) for rows in (left, right))
+    return lax.scan(add, start, tuple(padded))[0]
+
+
 def solve_normal(system: Array, schedule: Schedule) -> tuple[Array, Array]:
     """Solve the positive definite system whose right-hand side is its last column, and say whether it is so well
     conditioned that most digits are right. The solution is finite either way.
     """
     n, least = len(system), epsilon(system.dtype) ** 0.4
     if n >= schedule.max_array_qr_size:
-
-        def factor(matrix: Array) -> Array:
-            invert = functools.partial(inverse_cholesky, schedule=schedule)
-            return invert(matrix) if n <= schedule.max_array_factor_size else singly(invert, matrix)
-
+        factor = functools.partial(inverse_cholesky, schedule=schedule)
         root = factor(constant(system[:, :-1]))
         mild = jnp.all(least * jnp.sum(root * root, axis=0) * diagonal_of(system) < 1)
         identity = jnp.eye(n, dtype=system.dtype)

@@ -93,7 +93,7 @@ def _blocks(A: Any, size: int) -> Array:
     n = A.shape[0]
     count = -(-n // size)
     if isinstance(A, SparseMatrix):
-        rows, columns, values, _ = A.entries()
+        rows, columns, values, *_ = A.entries()
         values = pick(rows // size == columns // size, values, 0)
         return jnp.zeros((count * size, size), A.dtype).at[rows, columns % size].add(values).reshape(count, size, size)
     index = jnp.arange(count * size).reshape(count, size)

@@ -103,7 +103,7 @@ class Direct(NamedTuple):
 def _as_dense(operator: Operator) -> Array:
     source, layout = operator.source, operator.layout
     if isinstance(source, SparseMatrix):
-        rows, columns, values, shape = source.entries()
+        rows, columns, values, shape, _ = source.entries()
         return as_real_matrix(jnp.zeros(shape, values.dtype).at[rows, columns].add(values))
     if operator.is_matrix:
         return as_real_matrix(source)
@@ -121,7 +121,7 @@ class Iterative(NamedTuple):
         x, source = design.blank(), design.operator.source
         weights = design.weighted(jnp.ones(design.rows, x.dtype))
         if isinstance(source, SparseMatrix) and source.dtype.kind == "f":
-            rows, columns, values, _ = source.entries()
+            rows, columns, values, *_ = source.entries()
             sizes = jnp.abs(values) * jnp.sqrt(weights)[rows]
             sums = x.at[columns].add(sizes)
             norms = sums * jnp.sqrt(x.at[columns].add(jnp.square(ratio(sizes, sums[columns]))))

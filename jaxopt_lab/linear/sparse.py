@@ -34,7 +34,7 @@ class SparseMatrix:
     slot_columns: Array  # (slots, rows)
     run_columns: Array  # (length, runs)
     run_rows: Array
-    places: Array  # where each entry of the source is stored
+    places: Array  # where each entry of the source is stored; past the end for its padding
     offsets: tuple[int, ...] = static()
     shape: tuple[int, int] = static()
 
@@ -53,8 +53,7 @@ class SparseMatrix:
         if values.shape != self.places.shape:
             raise ValueError(f"values must have shape {self.places.shape}, one for each entry, but has {values.shape}.")
         require_finite("values", values)
-        stored = jnp.zeros(self.stored.shape, values.dtype).at[self.places].add(values)
-        return dataclasses.replace(self, stored=stored)
+        return dataclasses.replace(self, stored=_scattered(values, self.places, len(self.stored)))
 
     def __matmul__(self, other: Any) -> Array:
         other = as_array("The right operand", other)
@@ -101,7 +100,7 @@ def as_matrix(name: str, matrix: Any) -> Any:
         matrix = as_array(name, matrix)
         require_finite(name, matrix)
         return matrix
-    rows, columns, values, shape = read_entries(name, matrix)
+    rows, columns, values, shape, real = read_entries(name, matrix)
     require_finite(name, values)
     if max(*shape, len(values) / _LEAST_FILL) > _MAX_STORED:
         raise ValueError(f"{name} may have up to {_MAX_STORED // 3} entries, and {_MAX_STORED} rows and columns.")
@@ -109,16 +108,21 @@ def as_matrix(name: str, matrix: Any) -> Any:
     if is_traced(rows) or is_traced(columns):
         no_slots = jnp.zeros((0, shape[0]), np.int32)
         rows, columns = (index.astype(np.int32) for index in (rows, columns))
-        return SparseMatrix(values, no_slots, columns[None], rows, jnp.arange(len(values)), (), shape)
+        places = jnp.where(real, jnp.arange(len(values)), len(values))
+        return SparseMatrix(values, no_slots, columns[None], rows, places, (), shape)
     plan = _plan(rows, columns, shape)
     size = len(plan.offsets) * shape[0] + plan.slot_columns.size + plan.run_columns.size
     if is_traced(values):
-        stored: Any = jnp.zeros(size, values.dtype).at[plan.places].add(values)
+        stored: Any = _scattered(values, plan.places, size)
     else:
         stored = np.zeros(size, values.dtype)
         np.add.at(stored, plan.places, values)
-    stored, *indices, places = jax.device_put((stored, *plan[:4]))
+    stored, *indices, places = jax.device_put((stored, *plan[:3], np.where(real, plan.places, size)))
     return SparseMatrix(stored, indices[0], indices[1], indices[2], places, plan.offsets, shape)
+
+
+def _scattered(values: Any, places: Any, size: int) -> Array:
+    return jnp.zeros(size, values.dtype).at[places].add(values, mode="drop")
 
 
 class _Plan(NamedTuple):

@@ -1,0 +1,1 @@
+"""Linear, quadratic and nonlinear programs, and support vector machines."""

@@ -1,0 +1,1 @@
+"""Dynamic programming, and branch and bound."""
