@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 import scipy.sparse
 import scipy.special
 import scipy.stats
@@ -40,6 +41,8 @@ class Method:
     alike: bool = False
     direct: bool = False  # it is done in a step or two, whatever the tolerance
     vanishes: bool = False  # the value at a solution is mere rounding
+    feasible: bool = True  # so are the points on the way, and none has a better value than the solution
+    exact: bool = False  # it ends on the exact solution after a few steps, whatever the tolerance
 
 
 def linear(form, method=jl.cg, **fixed):
@@ -239,6 +242,72 @@ def majorized():
     )
 
 
+def program(linear):
+    A = np.r_[MATRIX[:8] / 10, np.ones((1, 12))]
+
+    def data(t, xp=jnp):
+        return (MATRIX / 10 + t * np.eye(12)) * (not linear), VECTOR * 3 + t * np.arange(12) / 5, t + xp.zeros(8)
+
+    def solve(t, **options):
+        P, q, b = data(jnp.asarray(t))
+        blocks = {"A_ub": A[:8], "b_ub": b, "A_eq": A[8:], "b_eq": [1.0], "bounds": (-2, 2)}
+        return jl.linprog(q, **blocks, **options) if linear else jl.quadprog(P, q, **blocks, **options)
+
+    def residual(x, t):
+        """What the normals of the tight constraints leave of the gradient, and the violations."""
+        P, q, b = data(t, np)
+        normals, slack = np.r_[A, -A[8:], np.eye(12), -np.eye(12)], np.r_[b, 1, -1, np.full(24, 2)]
+        slack -= normals @ x
+        return np.r_[scipy.optimize.nnls(normals[slack < 1e-4].T, -P @ x - q)[1], np.minimum(slack, 0)]
+
+    return Method(
+        solve, lambda x, t: x @ (data(t, np)[0] @ x / 2 + data(t, np)[1]), residual, feasible=False, exact=True
+    )
+
+
+def on_a_curve():
+    def objective(x, t, xp=jnp):
+        return xp.exp(x[0]) + xp.exp(x[1]) + t * x[2] ** 2
+
+    rows = [jl.Equality(lambda x, t: x[0] + x[1] - t), jl.Inequality(lambda x, t: t - x[2] ** 3)]
+    return Method(
+        lambda t, **options: jl.minimize(objective, [4.0, -3.0, 9.0], args=(t,), constraints=rows, **options),
+        functools.partial(objective, xp=np),
+        lambda x, t: x - [t / 2, t / 2, t ** (1 / 3)],
+        feasible=False,
+    )
+
+
+def classifier():
+    rows, signs = POINTS[:, :2], np.array([1, -1, 1, 1, -1, -1, 1, -1, 1])
+
+    def slopes(x, t):
+        return signs - np.exp(-t * np.sum((rows[:, None] - rows) ** 2, axis=2)) @ (signs * x)
+
+    def residual(x, t):
+        rising, falling = np.where(signs > 0, [x < 30, x > 0], [x > 0, x < 30])
+        return np.r_[max(slopes(x, t)[rising].max() - slopes(x, t)[falling].min(), 0) / 10, x @ signs]
+
+    return Method(
+        lambda t, **options: jl.svm(rows, signs, 30, gamma=jnp.asarray(t), **options),
+        lambda x, t: (signs * x) @ (signs + slopes(x, t)) / 2,
+        residual,
+        -1,
+        exact=True,
+    )
+
+
+def decisions(iterate, **traits):
+    costs, moves = POINTS[:4, :3], scipy.special.softmax(4 * MATRIX[:4].reshape(4, 3, 4) / 3, axis=2)
+    return Method(
+        lambda t, **options: iterate(costs + jnp.asarray(t) * POINTS[4:8, :3], moves, 0.9, **options),
+        lambda x, t: x.mean(),
+        lambda x, t: np.min(costs + t * POINTS[4:8, :3] + 0.9 * moves @ x, axis=1) - x,
+        feasible=False,
+        **traits,
+    )
+
+
 METHODS = {
     "cg-matrix": linear(jnp.asarray),
     "cg-function": linear(as_function),
@@ -277,6 +346,12 @@ METHODS = {
     "hmm": chain(),
     "plsa": topics(),
     "fixed-point": majorized(),
+    "quadprog": program(False),
+    "linprog": program(True),
+    "SQP": on_a_curve(),
+    "svm": classifier(),
+    "value-iteration": decisions(jl.dp.value_iteration),
+    "policy-iteration": decisions(jl.dp.policy_iteration, exact=True),
 }
 
 
@@ -315,6 +390,10 @@ DRIVERS = [
     "LM",
     "root",
     "bracket",
+    "quadprog",
+    "SQP",
+    "svm",
+    "value-iteration",
 ]
 each_driver = pytest.mark.parametrize("method", cases(DRIVERS, DRIVERS[:4]))
 
@@ -336,7 +415,7 @@ def test_converged_means_solved_in_the_dtype_given(method, dtype):
 
 
 def test_value_belongs_to_x_at_every_cap(method, dtype):
-    for cap in (0,) if method.direct else (0, 1, 2, 5):
+    for cap in (0,) if method.direct else (0, 1) if method.exact else (0, 1, 2, 5):
         result = method.solve(1.0, max_steps=cap)
         assert (result.status, result.num_steps, result.success) == (jl.Status.MAX_STEPS, cap, False)
         assert_close(result.value, method.objective(on_host(result.x), 1.0), rtol=100 * np.finfo(dtype).eps)
@@ -351,7 +430,7 @@ def test_zero_tolerance_runs_exactly_the_budget_and_stays_at_the_solution(method
 def test_tolerance_bounds_the_error(method, x64):
     results = [method.solve(1.0, tol=tol).check() for tol in (1e-2, 1e-8)]
     assert results[0].error <= 1e-2 and results[1].error <= 1e-8
-    assert results[0].num_evals < results[1].num_evals or method.direct
+    assert results[0].num_evals < results[1].num_evals or method.direct or method.exact
 
 
 def test_unreachable_tolerance_stalls_unless_the_answer_is_exact(method):
@@ -360,10 +439,11 @@ def test_unreachable_tolerance_stalls_unless_the_answer_is_exact(method):
 
 
 def test_resuming_a_pickled_state_equals_one_run(method, x64):
-    first = method.solve(1.0, max_steps=4)
-    resumed = method.solve(1.0, max_steps=3, state=pickle.loads(pickle.dumps(first.state)))
-    assert resumed.num_steps == 3 or method.direct
-    assert_trees_close(resumed.state.x, method.solve(1.0, max_steps=7).state.x, rtol=1e-11, atol=1e-13)
+    before, after = (1, 1) if method.exact else (4, 3)
+    first = method.solve(1.0, max_steps=before)
+    resumed = method.solve(1.0, max_steps=after, state=pickle.loads(pickle.dumps(first.state)))
+    assert resumed.num_steps == after or method.direct
+    assert_trees_close(resumed.state.x, method.solve(1.0, max_steps=before + after).state.x, rtol=1e-11, atol=1e-13)
 
 
 def test_resuming_at_the_solution_succeeds_and_on_a_new_problem_solves_that_one(method, x64):
@@ -382,7 +462,7 @@ def test_history_under_jit(method, x64):
     assert np.isnan(history.value[steps + 1 :]).all()
     assert history.error[steps] == result.error
     losses = method.sign * history.value[: steps + 1]
-    assert np.all(
+    assert not method.feasible or np.all(
         (np.diff(losses) if method.monotone else method.sign * result.value - losses) <= 1e-14 * abs(result.value)
     )
     for step in (0, 2, steps):
@@ -445,12 +525,12 @@ def test_tolerances_can_be_swept_by_vmap_inside_scan(method, x64):
 
     results = jax.lax.scan(body, None, jnp.array([1.0, 1.5]))[1].check()
     assert np.all(results.error <= np.array([1e-2, 1e-8]))
-    assert np.all(results.num_evals[:, 0] < results.num_evals[:, 1]) or method.direct
+    assert np.all(results.num_evals[:, 0] < results.num_evals[:, 1]) or method.direct or method.exact
 
 
 @each_kind
 def test_the_gpu_schedule_gives_the_same_answers(method, x64):
-    ts, cap = jnp.array([1.0, 1.5]), 0 if method.direct else 3
+    ts, cap = jnp.array([1.0, 1.5]), 0 if method.direct else 1 if method.exact else 3
     with jl.schedule.use_schedule(jl.schedule.GPU):
         results = jax.vmap(lambda t: method.solve(t, max_steps=jnp.where(t > 1, cap, 5000)))(ts)
     assert results.status.tolist() == [jl.Status.CONVERGED, jl.Status.MAX_STEPS]

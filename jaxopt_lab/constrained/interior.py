@@ -79,9 +79,11 @@ def interior_controls(
     ).testing_each_trip()
 
 
-def solve(original: Program, state: InteriorState | None, controls: Controls, convex: bool = False) -> Solution:
-    """`convex` vouches for `P`."""
-    scales = Scales.of(original)
+def solve(
+    original: Program, state: InteriorState | None, controls: Controls, convex: bool = False, size: Array | None = None
+) -> Solution:
+    """`convex` vouches for `P`, and `size` is as for `Scales.of`."""
+    scales = Scales.of(original, size)
     program = scales.apply(original)
     stack, dtype, eps = Stack.of(program), program.q.dtype, epsilon(program.q.dtype)
     refusal, one = _refusal(original, program, convex, controls), jnp.ones((), dtype)

@@ -66,8 +66,9 @@ def factored_size(program: Program) -> int:
 def factor(program: Program, weights: Array, h: Array, caution: Any, schedule: Schedule) -> Solve:
     """The map from (f, g) to (u, w). `h` is positive. The equalities' own `weights` only condition the work."""
     A, p, equality = program.A, program.equalities, program.is_equality
+    # An equality gives a little, or rounding would blow up the multiplier of one whose variables are all held.
+    softness = pick(equality, epsilon(h.dtype) ** 0.75, jnp.ones_like(weights)) / (weights + epsilon(h.dtype) ** 2)
     if keeps_rows(program):
-        softness = pick(equality, 0, 1 / (weights + epsilon(h.dtype) ** 2))
         root = Root.of(outer_sum(A.T / h[:, None], A.T, schedule), softness, caution, schedule)
 
         def by_rows(f: Array, g: Array) -> tuple[Array, Array]:
@@ -79,7 +80,7 @@ def factor(program: Program, weights: Array, h: Array, caution: Any, schedule: S
     root = Root.of(outer_sum(A * weights[:, None], A, schedule, program.P), h, caution, schedule)
     if p:
         images = root.forward(A[:p])
-        schur = Root.of(outer_sum(images.T, images.T, schedule), 0, caution, schedule)
+        schur = Root.of(outer_sum(images.T, images.T, schedule), softness[:p], caution, schedule)
 
     def by_columns(f: Array, g: Array) -> tuple[Array, Array]:
         half = root.forward(f + matmul(weights * g, A))

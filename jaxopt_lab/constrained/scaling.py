@@ -27,8 +27,11 @@ class Scales(NamedTuple):
     objective: Array
 
     @classmethod
-    def of(cls, program: Program) -> "Scales":
-        """Bring the entries of A, a solution and the objective's slopes to about 1, whatever their units."""
+    def of(cls, program: Program, size: Array | None = None) -> "Scales":
+        """Bring the entries of A, a solution and the objective's slopes to about 1, whatever their units.
+
+        `size` is that of the solution's entries, if the caller knows it.
+        """
         present = jnp.isfinite(program.b)
         sizes, curvatures = jnp.abs(program.A), None if program.P is None else jnp.abs(diagonal_of(program.P))
         objective = [jnp.abs(program.q)] + ([] if curvatures is None else [jnp.sqrt(curvatures)])
@@ -38,7 +41,7 @@ class Scales(NamedTuple):
         uneven = _is_uneven(sums[0]) | _is_uneven(sums[1]) | ~jnp.all(sums[1] > 0)
         columns = when(uneven, lambda: _balanced_columns(jnp.vstack([sizes * present[:, None], *objective])), ones)
         rows = pick(present, ratio(len(ones) ** 0.5, matmul(sizes, columns), 1), 1)
-        size = _solution_size(program, rows, columns, curvatures)
+        size = _solution_size(program, rows, columns, curvatures) if size is None else size / _typical(columns)
         rows, columns = rows / size, columns * size
         slopes = (jnp.abs(program.q) + (0 if curvatures is None else curvatures * columns)) * columns
         return cls(*map(_power_of_two, (rows, columns, 1 / _typical(slopes, 1))))
@@ -85,14 +88,19 @@ def _balanced_columns(sizes: Array) -> Array:
 def _solution_size(program: Program, rows: Array, columns: Array, curvatures: Array | None) -> Array:
     """A guess that errs on the small side, since a loose bound such as 1e9 says nothing."""
     b, (lower, upper) = program.b * rows, (limit / columns for limit in program.limits)
-    guesses = [_typical(jnp.abs(b))]
+    # A bound that excludes the origin, such as 1e-9, says only that the solution is at least so large.
+    forced = jnp.concatenate(
+        [pick(program.is_equality, jnp.abs(b), -b), jnp.broadcast_to(jnp.maximum(lower, -upper), columns.shape)]
+    )
+    size = jnp.full((), jnp.inf, b.dtype)
     if program.lower is not None or program.upper is not None:
-        guesses.append(_typical(jnp.minimum(*(pick(v == 0, jnp.inf, jnp.abs(v)) for v in (lower, upper)))))
+        size = _typical(jnp.minimum(pick(lower < 0, -lower, jnp.inf), pick(upper > 0, upper, jnp.inf)))
     if curvatures is not None:
-        guesses.append(_typical(ratio(jnp.abs(program.q), curvatures * columns)))
-    size = jnp.min(jnp.stack(guesses))
-    # What excludes the origin is a sure sign.
-    forced = jnp.concatenate([pick(program.is_equality, jnp.abs(b), -b), jnp.maximum(lower, -upper)])
+        size = jnp.minimum(size, _typical(ratio(jnp.abs(program.q), curvatures * columns)))
+    by_rows = _typical(jnp.abs(b))
+    # Rows of 1e-9 with bounds of 1 are rows of 1 with bounds of 1e9 in other units. Only the user's units tell which.
+    negligible = (by_rows < 1e-3 * size) & (by_rows * size * _typical(columns) ** 2 < 1)
+    size = pick(negligible, size, jnp.minimum(size, by_rows))
     size = jnp.maximum(pick(jnp.isfinite(size), size, 0), _typical(forced, 0))
     return pick(size > 0, size, 1)
 

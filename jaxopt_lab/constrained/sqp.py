@@ -12,7 +12,7 @@ from jaxopt_lab.constrained.constraints import Local, Problem
 from jaxopt_lab.constrained.interior import interior_controls
 from jaxopt_lab.constrained.subproblems import Curvature, Step
 from jaxopt_lab.constrained.trials import Model, Verdict
-from jaxopt_lab.core.arrays import largest, pick, ratio, select
+from jaxopt_lab.core.arrays import epsilon, largest, pick, ratio, select
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure
 from jaxopt_lab.core.precision import matmul
 from jaxopt_lab.core.result import Result, Status
@@ -21,6 +21,7 @@ from jaxopt_lab.smooth.optimality import extended, is_huge
 
 _PROBES = 4
 _PATIENCE = 3
+_LEAST_UNIT = 1e-4
 # A point this many times beyond the start's size is too far out to excuse rounding in the duality gap.
 _NEAR = 1e4
 
@@ -35,12 +36,15 @@ class SQPState(NamedTuple):
     radius: Array  # in units of each variable's size
     funnel: Array
     reach: Array  # how large each variable has been, capped at 1
+    units: Array  # the least size that each is given
     restoring: Array
 
     @classmethod
     def at(cls, x: Any, flat: Array, rows: int) -> "SQPState":
         one = jnp.ones((), flat.dtype)
-        return cls(x, jnp.zeros(rows, flat.dtype), one / 2, one, jnp.zeros_like(flat), jnp.array(False))
+        # A small start is a sign of a small variable, but a start at zero says nothing.
+        units = pick(jnp.abs(flat) > 8 * epsilon(flat.dtype), _LEAST_UNIT, jnp.ones_like(flat))
+        return cls(x, jnp.zeros(rows, flat.dtype), one / 2, one, jnp.zeros_like(flat), units, jnp.array(False))
 
 
 class _Run(NamedTuple):
@@ -63,11 +67,15 @@ def solve(problem: Problem, start: SQPState, controls: Controls) -> tuple[Result
     inner = dataclasses.replace(interior_controls(dtype, max_steps=60), schedule=schedule)
     (lower, upper), home = problem.limits, jnp.maximum(jnp.abs(start.x), 1)
 
+    def scale_at(x: Array, reach: Array) -> Array:
+        least = jnp.clip(10 * reach, start.units, 1)
+        return jnp.maximum(jnp.abs(x), pick(lower < upper, jnp.minimum(upper - lower, least), 1))
+
     def merit(model: Model) -> Array:
         return pick(model.restoring, trials.violation(problem, model.at, model.weights), model.at.value)
 
     def trip(run: _Run, steps: Array) -> tuple[_Run, Report]:
-        (at, restoring, weights, _), probing, zero = run.model, run.probe >= 0, jnp.zeros_like(run.radius)
+        (at, restoring, _, weights, _), probing, zero = run.model, run.probe >= 0, jnp.zeros_like(run.radius)
         step, x = when(
             run.started,
             lambda: trials.propose(problem, run.model, run.error, run.radius, run.probe, run.shy, inner),
@@ -90,12 +98,15 @@ def solve(problem: Problem, start: SQPState, controls: Controls) -> tuple[Result
 
         at = select(accepted, trial, at)
         at = at._replace(hessian=pick(entering, 0, at.hessian), y=pick(entering, 0, at.y))
-        weights = pick(accepted & ~(staying & run.started), trials.row_weights(problem, at), weights)
+        reach = pick(accepted, reach, run.reach)
+        scale = scale_at(at.x, reach)
+        weights = pick(accepted & ~(staying & run.started), trials.row_weights(at, scale), weights)
         restoring, error = pick(accepted, staying, restoring | entering), pick(accepted, error, run.error)
-        model = when(accepted | entering, lambda: Model.of(problem, at, restoring, weights, schedule), run.model)
+        model = when(accepted | entering, lambda: Model.of(problem, at, restoring, scale, weights, schedule), run.model)
 
         advanced = error < 0.9 * run.least_error
-        futile = run.started & (verdict.slight | (error <= floor) | (radius < eps))
+        held_back = restoring & verdict.faithful & (largest(step.move) >= 0.9 * run.radius) & (run.radius < 1)
+        futile = run.started & ((verdict.slight & ~held_back) | (error <= floor) | (radius < eps))
         idle = pick(advanced | escaped, 0, pick(futile, run.idle + 1, pick(accepted, 0, run.idle)))
         exhausted = idle >= _PATIENCE
         worthwhile = jnp.any(model.curvature.suspect != 0) & ~(
@@ -115,7 +126,7 @@ def solve(problem: Problem, start: SQPState, controls: Controls) -> tuple[Result
             model,
             jnp.clip(radius, eps**2, 1 / eps),
             pick(accepted & run.started, verdict.funnel, run.funnel),
-            pick(accepted, reach, run.reach),
+            reach,
             error,
             pick(afresh, error, run.least_error),
             idle,
@@ -128,7 +139,7 @@ def solve(problem: Problem, start: SQPState, controls: Controls) -> tuple[Result
     first = _opening(problem, start)
     run, result = drive(trip, first, controls, start.x, first.error)
     at = run.model.at
-    state = SQPState(at.x, at.y, run.radius, run.funnel, run.reach, run.model.restoring)
+    state = SQPState(at.x, at.y, run.radius, run.funnel, run.reach, start.units, run.model.restoring)
     return dataclasses.replace(result, x=at.x, aux=at.aux, state=state), at
 
 
@@ -137,12 +148,22 @@ def _opening(problem: Problem, start: SQPState) -> _Run:
     point, n, rows = problem.objective.blank(start.x), len(start.x), jnp.zeros_like(start.multipliers)
     square, jacobian = (jnp.zeros((count, n), start.x.dtype) for count in (n, len(rows)))
     at = Local(start.x, start.multipliers, point.value, point.gradient, rows, jacobian, square, point.aux)
-    model = Model(at, start.restoring, rows, Curvature(square, point.gradient, point.gradient))
+    model = Model(at, start.restoring, start.units, rows, Curvature(square, point.gradient, point.gradient))
     infinite, no = point.value, jnp.array(False)
     # A stored region may have shrunk to nothing around the solution of another problem.
     radius = pick(start.radius < problem.eps**0.25, 0.5, start.radius)
     return _Run(
-        model, radius, start.funnel, start.reach, infinite, infinite, jnp.int32(0), jnp.int32(-1), infinite, no, no
+        model,
+        radius,
+        start.funnel,
+        start.reach,
+        infinite,
+        infinite,
+        jnp.int32(0),
+        jnp.int32(-1),
+        infinite * jnp.nan,
+        no,
+        no,
     )
 
 

@@ -82,6 +82,8 @@ def solve_step(program: Program, relaxed: Array, price: Any, controls: Controls)
         lower=jnp.pad(program.lower, (0, 1)),
         upper=jnp.append(program.upper, pick(relaxed, 2 * largest(b), 0)),
     )
-    result, y, *_ = interior.solve(wide, None, controls, convex=True)
+    result, y, *_ = interior.solve(
+        wide, None, controls, convex=True, size=largest(program.upper - program.lower) + epsilon(b.dtype)
+    )
     y = y[2 * p :] + jnp.pad(pick(relaxed, 0, y[:p]) - y[p : 2 * p], (0, m - p))
     return Step(result.x[:n], y, result.x[n], result.value, result.error < 1e-3)

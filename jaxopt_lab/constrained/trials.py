@@ -26,34 +26,31 @@ class Model(NamedTuple):
 
     at: Local
     restoring: Array
+    scale: Array  # the unit of each variable's step
     weights: Array  # of the rows, so that a violation is a distance in units of the variables' sizes
     curvature: Curvature
 
     @classmethod
-    def of(cls, problem: Problem, at: Local, restoring: Array, weights: Array, schedule: Schedule) -> "Model":
-        program, costs = _scaled(problem, at, restoring, weights), at.reduced_costs
+    def of(
+        cls, problem: Problem, at: Local, restoring: Array, scale: Array, weights: Array, schedule: Schedule
+    ) -> "Model":
+        program, costs = _scaled(problem, at, restoring, scale, weights), at.reduced_costs
         held = ((program.lower >= 0) & (costs > 0)) | ((program.upper <= 0) & (costs < 0))
         held = (held & ~restoring) | (program.lower >= program.upper)
         rows = (program.is_equality | (at.y > 0)) & ~restoring
-        return cls(at, restoring, weights, convexified(program, rows, held, schedule))
+        return cls(at, restoring, scale, weights, convexified(program, rows, held, schedule))
 
 
-def sizes(problem: Problem, x: Array) -> Array:
-    """The unit of each variable's step."""
-    lower, upper = problem.limits
-    return jnp.maximum(jnp.abs(x), pick(lower < upper, jnp.minimum(upper - lower, 1), 1))
-
-
-def row_weights(problem: Problem, at: Local) -> Array:
-    return matmul(jnp.abs(at.jacobian), sizes(problem, at.x)) + jnp.abs(at.rows)
+def row_weights(at: Local, scale: Array) -> Array:
+    return matmul(jnp.abs(at.jacobian), scale) + jnp.abs(at.rows)
 
 
 def violation(problem: Problem, at: Local, weights: Array) -> Array:
     return largest(ratio(problem.misses(at.rows), weights))
 
 
-def _scaled(problem: Problem, at: Local, restoring: Array, weights: Array) -> Program:
-    program, scale, per_row = problem.linearized(at), sizes(problem, at.x), ratio(1, weights, 1)
+def _scaled(problem: Problem, at: Local, restoring: Array, scale: Array, weights: Array) -> Program:
+    program, per_row = problem.linearized(at), ratio(1, weights, 1)
     return Program(
         program.P * scale * scale[:, None],
         pick(restoring, 0, program.q * scale),
@@ -69,8 +66,8 @@ def propose(
     problem: Problem, model: Model, error: Array, radius: Array, probe: Array, shy: Array, controls: Controls
 ) -> tuple[Step, Array]:
     """The step and the point that it leads to. It is that `probe`, unless negative. If `shy`, it reaches no bound."""
-    at, restoring, weights, (P, q, suspect) = model
-    program, scale, probing = _scaled(problem, at, restoring, weights), sizes(problem, at.x), probe >= 0
+    at, restoring, scale, weights, (P, q, suspect) = model
+    program, probing = _scaled(problem, at, restoring, scale, weights), probe >= 0
     identity, one = jnp.eye(len(q), dtype=q.dtype), jnp.ones_like(radius)
     # Of the steps that do equally well, take the shortest. This pull fades as the run converges.
     terms = jnp.abs(q) + matmul(jnp.abs(at.y * weights), jnp.abs(program.A))
@@ -104,14 +101,15 @@ class Verdict(NamedTuple):
 
 def judge(problem: Problem, model: Model, step: Step, trial: Local, funnel: Array) -> Verdict:
     at, restoring, eps, length = model.at, model.restoring, problem.eps, largest(step.move)
-    weights = pick(restoring, model.weights, jnp.maximum(model.weights, row_weights(problem, trial)))
+    weights = pick(restoring, model.weights, jnp.maximum(model.weights, row_weights(trial, model.scale)))
     before, after = violation(problem, at, weights), violation(problem, trial, weights)
     # The multipliers foresee what it will cost to return to the curved constraints.
     bend = trial.rows - at.rows - matmul(at.jacobian, trial.x - at.x)
     promised = pick(restoring, before - step.value, -step.value)
     gained = pick(restoring, before - after, at.value - trial.value - matmul(trial.y, bend))
     terms = jnp.abs(at.gradient) + matmul(jnp.abs(trial.y), jnp.abs(at.jacobian))
-    noise = 10 * eps * pick(restoring, 1, jnp.abs(at.value) + matmul(terms, jnp.abs(at.x)))
+    blur = largest(ratio(row_weights(at, jnp.abs(at.x)), weights))
+    noise = 10 * eps * pick(restoring, blur, jnp.abs(at.value) + matmul(terms, jnp.abs(at.x)))
 
     descending = restoring | (promised > 0.1 * matmul(jnp.abs(trial.y), jnp.abs(at.rows))) | (before <= 10 * eps)
     tame = restoring | (after <= jnp.minimum(jnp.maximum(0.6 * length, before), funnel) + 10 * eps)
