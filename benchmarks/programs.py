@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxopt_lab as jl
 from benchmarks.case import Case
+from benchmarks.mps import quiet_highs
 
 # (programs, variables, inequalities)
 SIZES = {"cpu": [(2000, 20, 30)], "odd": [(1777, 23, 41)], "gpu": [(200_000, 20, 30)], "tiny": []}
@@ -85,19 +86,11 @@ def osqp_loop(problem):
         yield f"tol {tol:g}, polished", functools.partial(run, solver)
 
 
-def highs_solver():
-    import highspy
-
-    highs = highspy.Highs()
-    highs.setOptionValue("output_flag", False)
-    # It finds nothing to remove from these programs, and takes time to look.
-    highs.setOptionValue("presolve", "off")
-    return highs
-
-
 def highs_loop(problem):
     _, c, G, h = map(np.asarray, problem[0])
-    highs, (m, n) = highs_solver(), G.shape[1:]
+    highs, (m, n) = quiet_highs(), G.shape[1:]
+    # It finds nothing to remove from these programs, and takes time to look.
+    highs.setOptionValue("presolve", "off")
     pattern = np.arange(0, m * n + 1, n, dtype=np.int32), np.tile(np.arange(n, dtype=np.int32), m)
     free, below, continuous = np.full(n, np.inf), np.full(m, -np.inf), np.zeros(n, np.int32)
 

@@ -11,9 +11,10 @@ import scipy.optimize
 from helpers import assert_close, thorough
 from hypothesis import given
 from hypothesis import strategies as st
-from programs import optima, read_mps
+from programs import optima
 
 import jaxopt_lab as jl
+from benchmarks.mps import read_mps
 
 seeds = st.integers(0, 10**6)
 N = 7

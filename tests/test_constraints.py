@@ -126,6 +126,12 @@ def test_infeasible_unbounded_and_redundant_problems(dtype):
 
 
 @pytest.mark.thorough
+def test_a_norm_may_start_at_zero_where_it_has_no_slope():
+    result = jl.minimize(jnp.sum, [0, 0], constraints=jl.Inequality(lambda x: jnp.linalg.norm(x) - 1))
+    assert_close(result.check().x, -(0.5**0.5), rtol=1e-5)
+
+
+@pytest.mark.thorough
 def test_a_shift_costs_only_rounding(x64):
     disc = jl.Inequality(lambda x: jnp.sum((x - 1e6) ** 2) - 2)
     assert_close(

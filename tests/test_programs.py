@@ -12,9 +12,10 @@ import scipy.sparse
 from helpers import assert_close, assert_trees_close, central_difference, thorough
 from hypothesis import given
 from hypothesis import strategies as st
-from programs import optima, planted, read_mat, read_mps
+from programs import optima, planted, read_mat
 
 import jaxopt_lab as jl
+from benchmarks.mps import read_mps
 
 NETLIB = "adlittle blend boeing2 israel kb2 recipe sc105 sc50a sc50b scagr7 share2b stocfor1 vtpbase"
 MAROS = "CVXQP1_S DUAL1 DUALC1 GENHS28 HS118 HS21 HS35 HS53 HS76 LOTSCHD PRIMAL1 QADLITTL QPCBLEND"
@@ -171,6 +172,27 @@ def test_a_far_solution_is_not_called_infeasible(x64):
     # Each variable is at least ten times the one before.
     A = 10 * np.eye(12, k=-1) - np.eye(12)
     assert_close(jl.linprog(np.eye(12)[-1], A_ub=A, b_ub=-np.eye(12)[0]).check().value, 1e11, rtol=1e-9)
+
+
+@pytest.mark.thorough
+def test_transport_with_margins_that_agree_only_roughly_needs_a_tolerance(x64):
+    rng = np.random.default_rng(0)
+    A = np.r_[np.kron(np.eye(8), np.ones(8)), np.kron(np.ones(8), np.eye(8))]
+    for _ in range(10):
+        c, b = rng.random(64), rng.dirichlet(np.ones(8), 2).ravel()
+        value, rough = scipy.optimize.linprog(c, A_eq=A, b_eq=b).fun, b + 1e-8 * np.eye(16)[0]
+        assert_close(jl.linprog(c, A_eq=A, b_eq=b).check().value, value, rtol=1e-10)
+        assert jl.linprog(c, A_eq=A, b_eq=rough).status == jl.Status.INFEASIBLE
+        assert_close(jl.linprog(c, A_eq=A, b_eq=rough, tol=1e-6).check().value, value, rtol=1e-5)
+
+
+@each_shape
+@given(seeds)
+def test_entries_that_are_the_rounding_of_zero_change_nothing(shape, x64, seed):
+    rng = np.random.default_rng(seed)
+    problem, value = planted(rng, *shape)
+    noisy = {name: problem[name] + 1e-17 * rng.normal(size=problem[name].shape) for name in ("A_ub", "A_eq")}
+    assert_close(solve(problem | noisy).check().value, value, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.thorough

@@ -49,6 +49,14 @@ def test_the_example_of_the_zigzag(capsys, monkeypatch, tmp_path):
 
 
 @pytest.mark.thorough
+def test_the_example_of_the_best_subset():
+    # It switches on 64-bit mode, so it gets a process of its own.
+    command = [sys.executable, "-m", "examples.best_subset"]
+    shown = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert "Columns [ 1  4  6 11]" in shown and "(1, 4, 6, 11)" in shown
+
+
+@pytest.mark.thorough
 def test_acceleration_takes_a_fifth_of_the_steps(x64, data_dir):
     for problem in acceleration.problems(data_dir, small=True):
         plain, accelerated = acceleration.count_steps(*problem[1:])

@@ -89,3 +89,26 @@ def test_states_of_least_squares_and_roots_resume_from_a_pickle_or_a_dict(name, 
     for stored in (state, state._asdict()):
         assert_close(run(state=stored, max_steps=0).x, state.x)
         assert_close(run(state=stored).check().x, answer, rtol=1e-9)
+
+
+PACKING = {"A_ub": [[6, 4, 5], [1, 2, 3], [3, 1, 7]], "b_ub": [24, 8, 15.5]}
+DISC = jl.Inequality(lambda x: x @ x - 2)
+EXACT_RUNS = {
+    "linprog": (lambda **options: jl.linprog([-5, -4, -1], **PACKING, **options), -22),
+    "integer": (lambda **options: jl.linprog([-5, -4.5, -8], **PACKING, integrality=1, **options), -23.5),
+    "constraints": (lambda **options: jl.minimize(jax.numpy.sum, [3, 0.5], constraints=DISC, **options), -2),
+    "svm": (lambda **options: jl.svm([0, 1, 3, 4], [0, 0, 1, 1], kernel="linear", **options), 0.5),
+    "values": (lambda **options: jl.dp.value_iteration([[2, 5], [1, 0]], [[0, 1], [1, 0]], 0.9, **options), 12),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", EXACT_RUNS)
+def test_states_of_the_exact_methods_resume_from_a_pickle_or_a_dict(name, x64):
+    """Each was stored after one step."""
+    state = pickle.loads((Path(__file__).parent / "stored" / "format-1-exact.pickle").read_bytes())[name]
+    run, value = EXACT_RUNS[name]
+    as_dict = {field: part._asdict() if hasattr(part, "_asdict") else part for field, part in state._asdict().items()}
+    for stored in (state, as_dict):
+        assert_trees_close(run(state=stored, max_steps=0).state, state, rtol=1e-12)
+        assert_close(run(state=stored).check().value, value, rtol=1e-9)

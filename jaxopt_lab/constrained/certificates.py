@@ -20,8 +20,11 @@ def cleaned(vector: Array) -> Array:
     return pick(jnp.abs(vector) > proof_tol(epsilon(vector.dtype)), vector, 0)
 
 
-def infeasibility(program: Program, y: Array) -> Array:
-    """The relative change in A that makes `y'(Ax - b)` positive throughout the bounds. Infinite if none does."""
+def infeasibility(program: Program, y: Array, tol: Array) -> Array:
+    """The relative change in A that makes `y'(Ax - b)` positive throughout the bounds.
+
+    It is infinite if none does, or if a change of `tol` in the limits would mend the contradiction.
+    """
     lower, upper = program.limits
     slopes, sizes = matmul(y, program.A), matmul(jnp.abs(y), jnp.abs(program.A))
     corner = pick(slopes > 0, lower, upper)
@@ -30,7 +33,7 @@ def infeasibility(program: Program, y: Array) -> Array:
     corner, b = pick(limited, corner, 0), pick(y != 0, program.b, 0)
     margin = matmul(slopes, corner) - matmul(y, b)
     terms = matmul(sizes, jnp.abs(corner)) + matmul(jnp.abs(y), jnp.abs(b))
-    return _if_clear(largest(pick(limited, 0, ratio(slopes, sizes))), ratio(margin, terms))
+    return _if_clear(largest(pick(limited, 0, ratio(slopes, sizes))), ratio(margin, terms) - tol)
 
 
 def unboundedness(program: Program, ray: Array) -> Array:

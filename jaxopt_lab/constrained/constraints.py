@@ -138,12 +138,13 @@ class Problem:
         stacked, product, point = jax.linearize(first_order, x, has_aux=True)
         programs = (function.program for function in (self.objective.function, *self.functions))
         columns = images_of_axes(product, x, max(program.temporary_bytes for program in programs), schedule)
-        hessian, n = columns[:, : len(x)], len(x)
+        (hessian, jacobian), rows = jnp.split(columns, [len(x)], axis=1), stacked[len(x) :]
+        # A norm has no slope at zero, which does no harm in an inequality that holds with room to spare.
+        slack = (rows < 0) & (self.misses(rows) == 0)
+        jacobian = pick(slack & ~jnp.isfinite(jacobian), 0, jacobian).T
         # A power such as x^1.5 has a slope at zero, but no curvature.
         hessian = pick(jnp.isfinite(hessian), hessian, 0)
-        return Local(
-            x, y, point.value, point.gradient, stacked[n:], columns[:, n:].T, (hessian + hessian.T) / 2, point.aux
-        )
+        return Local(x, y, point.value, point.gradient, rows, jacobian, (hessian + hessian.T) / 2, point.aux)
 
     def linearized(self, at: Local) -> Program:
         """The program in the step from `at.x`."""

@@ -189,7 +189,7 @@ def _examined(stack: Stack, program: Program, run: _Run, clear: Array, far: Arra
 
     def certified() -> _Findings:
         y, x = certificates.cleaned(new.y), certificates.cleaned(new.x)
-        farkas = Candidate(x, y, certificates.infeasibility(program, y))
+        farkas = Candidate(x, y, certificates.infeasibility(program, y, controls.tol))
         # An error of zero is kept for a ray that has been accepted.
         ray = Candidate(x, y, certificates.unboundedness(program, x) + eps**2)
         return found._replace(farkas=farkas.or_better(found.farkas), ray=ray.or_better(found.ray))

@@ -39,9 +39,10 @@ def backward_error(program: Program, x: Array, y: Array, far: Any = False) -> Ar
     b, x, y = pick(jnp.isfinite(sizes.b), sizes.b, 0), jnp.abs(x), jnp.abs(y)
     curvatures = sizes.curvature(x)
     slopes = sizes.q + curvatures
-    # Huge multipliers that cancel each other excuse nothing.
+    # Huge multipliers that cancel each other excuse nothing, and their rounding may hide a residual.
     credit = pick(far, 1, jnp.minimum(ratio(_NEAR * jnp.sum(slopes), jnp.sum(y), 1), 1))
-    pulls = slopes + credit * matmul(y, sizes.A)
+    pulls = matmul(y, sizes.A)
+    dual, pulls = dual + eps * (1 - credit) * pulls, slopes + credit * pulls
     allowance = 4 * eps / default_tol(eps)
     primal_floor, dual_floor = (allowance * pick(far, 1, jnp.clip(jnp.sum(v), eps, 1)) for v in (x, slopes))
     worst = largest(jnp.concatenate([primal / (matmul(sizes.A, x) + b + primal_floor), dual / (pulls + dual_floor)]))

@@ -18,6 +18,7 @@ from jaxopt_lab.constrained.reading import MAX_ENTRIES
 from jaxopt_lab.constrained.scaling import Scales
 from jaxopt_lab.constrained.sqp import SQPState
 from jaxopt_lab.core.arrays import PyTree, pick
+from jaxopt_lab.core.compiling import jit_by_size
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_float_tree, restored
 from jaxopt_lab.core.loop import Controls, is_solved
@@ -81,10 +82,12 @@ def optimize(
         )
     tols: dict[str, Any] = {"default_tol": kkt.default_tol(eps), "floor_tol": sqp.floor_tol(eps)}
     controls = Controls.of(**stopping, dtype=layout.dtype, default_steps=1000, **tols).testing_each_trip()
-    return _solve(problem, Box.of(bounds, x0), x0, state, controls)
+    work = layout.size * sum(f.program.work for f in (problem.objective.function, *problem.functions))
+    tiny = work + layout.size**2 * (layout.size + problem.count) <= controls.schedule.max_unoptimized_work
+    return _solve(problem, Box.of(bounds, x0), x0, state, controls, tiny=tiny)
 
 
-@jax.jit
+@jit_by_size
 def _solve(problem: Problem, box: Box | None, x0: PyTree, state: SQPState | None, controls: Controls) -> Result:
     problem = dataclasses.replace(problem, objective=problem.objective.within(box))
     objective, schedule = problem.objective, controls.schedule

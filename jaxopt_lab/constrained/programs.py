@@ -18,6 +18,7 @@ from jaxopt_lab.constrained.path import Stack
 from jaxopt_lab.constrained.reading import Data
 from jaxopt_lab.constrained.scaling import Scales
 from jaxopt_lab.core.arrays import epsilon, pick
+from jaxopt_lab.core.compiling import jit_by_size
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import restored
 from jaxopt_lab.core.loop import Controls, is_solved
@@ -93,7 +94,34 @@ def quadprog(
     bounds: Any = None,
     **options: Any,
 ) -> Result:
-    """Minimize `x'Px / 2 + q'x` subject to `A_ub x <= b_ub`, `A_eq x = b_eq` and `bounds`."""
+    """Minimize `x'Px / 2 + q'x` subject to `A_ub x <= b_ub`, `A_eq x = b_eq` and `bounds`.
+
+    Args:
+        P: A matrix whose symmetric part is positive semidefinite. Any matrix may be sparse, but is held dense.
+        q: A vector.
+        A_ub, b_ub: The inequalities. From 1e20 up, a limit is infinite.
+        A_eq, b_eq: The equalities, which may repeat each other.
+        bounds: A tuple `(lower, upper)` of scalars or vectors. None means no limit.
+        **options: Those below, and `history`, `progress` and `state`.
+
+    Keyword Args:
+        tol: The bound on `error`, the relative change in the data that would make `x` exact. By default 1e-6 in
+            float32 and 1e-13 in float64, or what rounding allows.
+        max_steps: By default 200.
+        integrality: 1 for each variable that must be an integer, or once for all. The host then drives
+            `jl.branch_and_bound`, whose `tol`, `max_steps`, `time_limit` and result apply.
+
+    Returns:
+        A result with `multipliers` and, if the program is `INFEASIBLE` or `UNBOUNDED`, a `certificate`.
+
+    Example:
+        >>> import jaxopt_lab as jl
+        >>> result = jl.quadprog([[2, 0], [0, 2]], [-2, -4], A_ub=[[1, 1]], b_ub=[1])
+        >>> print(f"{result.x[1]:.3f} {result.value:.3f} {result.multipliers.ub[0]:.3f}")
+        1.000 -3.000 2.000
+    """
+    if P is None:
+        raise TypeError("P must be a matrix. For a linear objective, use linprog.")
     return _optimize(Data.of("q", P, q, A_ub, b_ub, A_eq, b_eq, bounds), **options)
 
 
@@ -113,10 +141,12 @@ def _optimize(
         return solve_integer(data, whole, Limits.of(tol, max_steps, time_limit, history, progress), state)
     if time_limit is not None:
         raise ValueError("time_limit applies only to a program with integer variables. Use max_steps.")
-    return _solve(data, state, interior_controls(data.q.dtype, tol, max_steps, history, progress))
+    controls = interior_controls(data.q.dtype, tol, max_steps, history, progress)
+    work = len(data.q) ** 2 * (len(data.q) + sum(data.counts))
+    return _solve(data, state, controls, tiny=work <= controls.schedule.max_unoptimized_work)
 
 
-@jax.jit
+@jit_by_size
 def _solve(data: Data, state: InteriorState | None, controls: Controls) -> Result:
     (p, m), n, schedule = data.counts, len(data.q), controls.schedule
     if state is not None:

@@ -42,7 +42,7 @@ class Data(NamedTuple):
         P = None if P is None else _matrix("P", P, len(q), len(q), cost_name)
         arrays = [P, q, *_block("ub", A_ub, b_ub, len(q), cost_name), *_block("eq", A_eq, b_eq, len(q), cost_name)]
         floats = [array.dtype for array in arrays if array is not None and jnp.issubdtype(array.dtype, jnp.floating)]
-        dtype = jax.dtypes.canonicalize_dtype(at_least_single(jnp.result_type(*floats)) if floats else float)
+        dtype = jax.dtypes.canonicalize_dtype(np.result_type(*map(at_least_single, floats)) if floats else float)
         with np.errstate(over="ignore"):
             arrays = [array if array is None else array.astype(dtype) for array in arrays]
         for name, array in zip(("P", cost_name, *cls._fields[2:]), arrays):

@@ -144,8 +144,8 @@ def require_same_shapes(name: str, tree: PyTree, reference_name: str, reference:
         )
 
 
-def restored(state: Any, fresh: Any) -> Any:
-    """The user's `state` in the dtypes of `fresh`, a state for this problem and solver."""
+def as_state(state: Any, fresh: Any) -> Any:
+    """The user's `state`, which must be of the type of `fresh`."""
     if isinstance(state, dict):
         # Checkpointers hand back named tuples as dicts, unless they are given a template.
         stored, wanted = _by_path(state), _by_path(fresh)
@@ -153,6 +153,12 @@ def restored(state: Any, fresh: Any) -> Any:
             state = jax.tree.unflatten(jax.tree.structure(fresh), [stored[path] for path in wanted])
     if type(state) is not type(fresh):
         raise TypeError(f"state must be the {type(fresh).__name__} of an earlier result, not {type(state).__name__}.")
+    return state
+
+
+def restored(state: Any, fresh: Any) -> Any:
+    """The user's `state` in the dtypes of `fresh`, a state for this problem and solver."""
+    state = as_state(state, fresh)
     require_same_shapes("state", state, "a state for this problem and solver", fresh)
     return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, fresh)
 

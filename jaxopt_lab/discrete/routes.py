@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import UNCHECKED, epsilon, pick
+from jaxopt_lab.core.arrays import UNCHECKED, epsilon, pick, select
 from jaxopt_lab.core.entries import is_sparse, read_entries
 from jaxopt_lab.core.implicit import failing_loudly
 from jaxopt_lab.core.inputs import is_traced
@@ -79,22 +79,27 @@ def shortest_paths(lengths: Any, source: Any = 0) -> RouteResult:
 def _solve(lengths: Array, ends: tuple[Array, Array] | None, source: Array, n: int) -> RouteResult:
     nodes, eps, fixed = jnp.arange(n, dtype=np.int32), epsilon(lengths.dtype), lax.stop_gradient(lengths)
 
-    def arrivals(distances: Array) -> tuple[Array, Array]:
-        """The shortest way into each node by one more edge, and that edge: its tail if dense, its index if sparse."""
+    def improved(known: tuple[Array, Array], offers: Array, through: Array) -> tuple[Array, Array]:
+        """The distances, and the edge into each node: its tail if the graph is dense, and its index if sparse."""
+        distances = known[0]
+        # A cycle of length zero may seem to gain by rounding, if it has a negative edge.
+        margin = 4 * eps * (pick(distances < jnp.inf, jnp.abs(distances), 0) * (dip > 0) + dip)
+        return select(offers < distances - margin, (offers, through), known)
+
+    def sweep(known: tuple[Array, Array]) -> tuple[Array, Array]:
         if ends is None:
-            return bellman.best((distances[:, None] + fixed).T)
+            return lax.fori_loop(
+                np.int32(0), np.int32(n), lambda tail, now: improved(now, now[0][tail] + fixed[tail], tail), known
+            )
         tails, heads = ends
-        through = distances.at[tails].get(**UNCHECKED) + fixed
-        least = jnp.full_like(distances, jnp.inf).at[heads].min(through, **UNCHECKED)
-        edges = pick(through == least.at[heads].get(**UNCHECKED), jnp.arange(len(tails), dtype=np.int32), -1)
-        return least, jnp.full_like(nodes, -1).at[heads].max(edges, **UNCHECKED)
+        offers = known[0].at[tails].get(**UNCHECKED) + fixed
+        least = jnp.full_like(known[0], jnp.inf).at[heads].min(offers, **UNCHECKED)
+        edges = pick(offers == least.at[heads].get(**UNCHECKED), jnp.arange(len(tails), dtype=np.int32), -1)
+        return improved(known, least, jnp.full_like(nodes, -1).at[heads].max(edges, **UNCHECKED))
 
     def relax(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        distances, edges, rounds, _ = carry
-        least, through = arrivals(distances)
-        # A cycle of length zero may seem to gain by rounding, if it has a negative edge.
-        shorter = least < distances - 4 * eps * (pick(distances < jnp.inf, jnp.abs(distances), 0) * (dip > 0) + dip)
-        return pick(shorter, least, distances), pick(shorter, through, edges), rounds + 1, jnp.any(shorter)
+        distances, edges = sweep(carry[:2])
+        return distances, edges, carry[2] + 1, jnp.any(distances < carry[0])
 
     dip = jnp.maximum(-jnp.min(fixed), 0)
     first = (

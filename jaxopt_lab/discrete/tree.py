@@ -13,7 +13,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jaxopt_lab.core.arrays import PyTree, epsilon
-from jaxopt_lab.core.inputs import is_traced, require_choice
+from jaxopt_lab.core.inputs import as_state, is_traced, require_choice
 from jaxopt_lab.core.loop import RUNNING, as_limit, non_negative
 from jaxopt_lab.core.result import History, Result, Status
 from jaxopt_lab.discrete.frontier import Frontier
@@ -164,19 +164,15 @@ def search(task: Task, limits: Limits, state: TreeState | None) -> TreeResult:
     )
 
 
-def _opening(task: Task, state: TreeState | dict[str, Any] | None) -> TreeState:
+def _opening(task: Task, state: TreeState | None) -> TreeState:
     """`state` if it belongs to this problem, and otherwise the root alone."""
     fingerprint = 0
     for leaf in jax.tree.leaves((task.problem, task.root)):
         fingerprint = zlib.crc32(np.asarray(leaf).tobytes(), fingerprint)
-    if isinstance(state, dict) and set(state) == set(TreeState._fields):
-        state = TreeState(**state)
-    if state is not None and not isinstance(state, TreeState):
-        raise TypeError(f"state must be the TreeState of an earlier result, not {type(state).__name__}.")
-    if state is not None and state.fingerprint == fingerprint:
-        return state
     root = jax.tree.map(lambda leaf: np.asarray(leaf)[None], task.root)
-    return TreeState(task.blank, np.inf, root, np.array([-np.inf]), np.inf, task.memory, np.uint32(fingerprint))
+    fresh = TreeState(task.blank, np.inf, root, np.array([-np.inf]), np.inf, task.memory, np.uint32(fingerprint))
+    stored = fresh if state is None else as_state(state, fresh)
+    return stored if stored.fingerprint == fingerprint else fresh
 
 
 def _relative_gap(value: float, bound: float) -> float:
