@@ -39,10 +39,11 @@ def backward_error(program: Program, x: Array, y: Array, far: Any = False) -> Ar
     b, x, y = pick(jnp.isfinite(sizes.b), sizes.b, 0), jnp.abs(x), jnp.abs(y)
     curvatures = sizes.curvature(x)
     slopes = sizes.q + curvatures
-    # Huge multipliers that cancel each other excuse nothing, and their rounding may hide a residual.
+    # Huge multipliers that cancel each other excuse nothing, and once their rounding nears the slopes it may hide all.
     credit = pick(far, 1, jnp.minimum(ratio(_NEAR * jnp.sum(slopes), jnp.sum(y), 1), 1))
     pulls = matmul(y, sizes.A)
-    dual, pulls = dual + eps * (1 - credit) * pulls, slopes + credit * pulls
+    hidden, pulls = eps * (1 - credit) * pulls, slopes + credit * pulls
+    dual += hidden * jnp.minimum(ratio(hidden, pulls), 1)
     allowance = 4 * eps / default_tol(eps)
     primal_floor, dual_floor = (allowance * pick(far, 1, jnp.clip(jnp.sum(v), eps, 1)) for v in (x, slopes))
     worst = largest(jnp.concatenate([primal / (matmul(sizes.A, x) + b + primal_floor), dual / (pulls + dual_floor)]))

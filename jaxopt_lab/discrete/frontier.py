@@ -56,7 +56,9 @@ class Frontier:
         return taken
 
     def below(self, cutoff: float) -> list[Open]:
-        return [entry for entry in self._heap + self._plunging if entry.bound < cutoff]
+        """Oldest first, so that adding them again keeps the order of ties."""
+        entries = (entry for entry in self._heap + self._plunging if entry.bound < cutoff)
+        return sorted(entries, key=lambda entry: -entry.order)
 
     def unpacked(self, entries: list[Open]) -> tuple[PyTree, np.ndarray]:
         """The nodes, stacked, and their bounds."""
