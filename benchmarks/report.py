@@ -3,7 +3,7 @@
 from benchmarks.case import OURS
 
 
-def _duration(seconds):
+def duration(seconds):
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
@@ -13,7 +13,7 @@ def summary(rows):
         target = f"{row['target']}x" if row["target"] else ""
         cells = ["", "", "no comparison"]
         if row["ratio"]:
-            ours, peer = (_duration(row["contenders"][name][row["metric"]]) for name in (OURS, row["fastest_peer"]))
+            ours, peer = (duration(row["contenders"][name][row["metric"]]) for name in (OURS, row["fastest_peer"]))
             cells = [ours, f"{peer}, {row['fastest_peer']}", f"{row['ratio']:.1f}x"]
         lines.append(f"| {' | '.join([row['case'], *cells, target])} |")
     return "\n".join(lines)
@@ -23,7 +23,7 @@ def details(rows):
     lines = ["| Work | Contender | Warm | First call | Note |", "| --- | --- | --- | --- | --- |"]
     for row in rows:
         for i, (name, entry) in enumerate(row["contenders"].items()):
-            times = [_duration(entry[key]) if key in entry else "" for key in ("warm", "first")]
+            times = [duration(entry[key]) if key in entry else "" for key in ("warm", "first")]
             note = f"skipped: {entry['skipped']}" if "skipped" in entry else entry["setting"]
             note += " ANSWERS DISAGREE" * (entry.get("agrees") is False)
             lines.append(f"| {' | '.join([row['case'] if i == 0 else '', name, *times, note])} |")

@@ -13,6 +13,21 @@ from jaxopt_lab.equations.least_squares import least_squares
 from jaxopt_lab.equations.root import root
 from jaxopt_lab.equations.solvers import Broyden, GaussNewton, LevenbergMarquardt
 from jaxopt_lab.extrema import maximize, minimize
+from jaxopt_lab.heuristics.annealing import SimulatedAnnealing
+from jaxopt_lab.heuristics.ants import AntColony
+from jaxopt_lab.heuristics.bees import HoneybeeMating
+from jaxopt_lab.heuristics.climbing import HillClimbing
+from jaxopt_lab.heuristics.cma import CMAES
+from jaxopt_lab.heuristics.differential import DifferentialEvolution
+from jaxopt_lab.heuristics.genetic import GeneticAlgorithm
+from jaxopt_lab.heuristics.integers import Bits, Integers
+from jaxopt_lab.heuristics.multistart import MultiStart
+from jaxopt_lab.heuristics.permutations import Permutations
+from jaxopt_lab.heuristics.search import search
+from jaxopt_lab.heuristics.space import Space
+from jaxopt_lab.heuristics.swarm import PSO
+from jaxopt_lab.heuristics.tabu import TabuSearch
+from jaxopt_lab.heuristics.tsp import tsp
 from jaxopt_lab.inference.classify import Point, classify
 from jaxopt_lab.inference.likelihood import maximum_likelihood
 from jaxopt_lab.inference.scores import BHHH
@@ -37,31 +52,45 @@ __version__ = "0.5.0"
 __all__ = [
     "BFGS",
     "BHHH",
+    "CMAES",
     "LBFGS",
+    "PSO",
     "SR1",
     "AdaDelta",
     "AdaGrad",
     "Adam",
+    "AntColony",
+    "Bits",
     "Broyden",
     "Composite",
+    "DifferentialEvolution",
     "Equality",
     "GaussNewton",
+    "GeneticAlgorithm",
     "GradientDescent",
+    "HillClimbing",
     "History",
+    "HoneybeeMating",
     "Inequality",
+    "Integers",
     "LevenbergMarquardt",
     "Momentum",
+    "MultiStart",
     "Nadam",
     "Nesterov",
     "Newton",
     "NewtonCG",
     "NonlinearCG",
+    "Permutations",
     "Point",
     "RMSprop",
     "Result",
+    "SimulatedAnnealing",
     "SolveError",
+    "Space",
     "SparseMatrix",
     "Status",
+    "TabuSearch",
     "TrustRegion",
     "as_operator",
     "as_optax",
@@ -86,9 +115,11 @@ __all__ = [
     "quadprog",
     "root",
     "schedule",
+    "search",
     "steepest_descent",
     "svm",
     "to_positive_definite",
     "to_simplex",
     "train",
+    "tsp",
 ]

@@ -1,5 +1,6 @@
-"""`jl.minimize` and `jl.maximize`: smooth functions of pytrees, with constraints or without."""
+"""`jl.minimize` and `jl.maximize`: functions of pytrees, by a local or a global method."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,9 @@ from jaxopt_lab.constrained import nonlinear
 from jaxopt_lab.constrained.constraints import as_constraints
 from jaxopt_lab.core.arrays import PyTree
 from jaxopt_lab.core.result import Result
+from jaxopt_lab.heuristics import search
+from jaxopt_lab.heuristics.heuristic import Heuristic
+from jaxopt_lab.heuristics.multistart import MultiStart
 from jaxopt_lab.smooth import minimize as unconstrained
 
 
@@ -19,6 +23,10 @@ def minimize(
     bounds: Any = None,
     constraints: Any = (),
     gtol: Any = None,
+    key: Any = None,
+    max_evals: Any = None,
+    target: Any = None,
+    polish: Any = False,
     has_aux: bool = False,
     tol: Any = None,
     max_steps: Any = None,
@@ -26,10 +34,10 @@ def minimize(
     progress: bool = False,
     state: Any = None,
 ) -> Result:
-    """Find a local minimum of `f(x, *args)`.
+    """Find a local minimum of `f(x, *args)`, or search for the lowest one with a heuristic or `MultiStart`.
 
     Args:
-        f: A differentiable JAX function that returns one real number.
+        f: A JAX function that returns one real number. All solvers but the heuristics differentiate it.
         x0: The start: an array or any pytree, real or complex.
         solver: One of ours, or any optax optimizer. By default BFGS up to 100 variables and L-BFGS beyond.
         args: Further arguments of `f`. New values of them compile nothing.
@@ -37,6 +45,10 @@ def minimize(
         constraints: A list of `jl.Equality(h)` and `jl.Inequality(g)`. The method is then sequential quadratic
             programming, `error` measures the KKT conditions, and the result has `multipliers`.
         gtol: Stop at `|gradient|_2 <= gtol`, in place of `tol`.
+        key: A JAX random key, for a heuristic or `MultiStart`. Other solvers draw nothing.
+        max_evals, target: What stops a heuristic. For these, and for its `tol` and `max_steps`, see `search`.
+        polish: Finish a heuristic's search with this local solver, or with the default one if True. The status, `tol`
+            and `gtol` are then that solver's, and its evaluations come on top of `max_evals`.
         has_aux: `f` returns `(value, aux)`, and the result holds `aux` at the solution.
         tol: The bound on `error`, the estimated relative distance to the minimum. By default 3e-6 in
             float32 and 1e-9 in float64, or what rounding allows. Zero runs exactly `max_steps`.
@@ -54,7 +66,9 @@ def minimize(
         2.00 4.00 True
     """
     stopping = {"tol": tol, "max_steps": max_steps, "history": history, "progress": progress, "state": state}
-    return _optimize(1, f, x0, solver, constraints, gtol, args=args, bounds=bounds, has_aux=has_aux, **stopping)
+    searching = {"key": key, "max_evals": max_evals, "target": target, "polish": polish}
+    problem = {"args": args, "bounds": bounds, "constraints": constraints, "has_aux": has_aux}
+    return _optimize(1, f, x0, solver, gtol=gtol, **problem, **searching, **stopping)
 
 
 def maximize(f: Callable[..., Any], x0: PyTree, solver: Any = None, **options: Any) -> Result:
@@ -69,10 +83,27 @@ def maximize(f: Callable[..., Any], x0: PyTree, solver: Any = None, **options: A
     return _optimize(-1, f, x0, solver, **(minimize.__kwdefaults__ or {}) | options)
 
 
-def _optimize(
-    sign: int, f: Callable[..., Any], x0: PyTree, solver: Any, constraints: Any, gtol: Any, **options: Any
-) -> Result:
+def _optimize(sign: int, f: Callable[..., Any], x0: PyTree, solver: Any, constraints: Any, **options: Any) -> Result:
     constraints = as_constraints(constraints)
+    if isinstance(solver, Heuristic):
+        if constraints:
+            raise TypeError(
+                f"{type(solver).__name__} takes no constraints but bounds. Use jl.MultiStart(), or add a penalty to f."
+            )
+        return search.optimize(sign, f, x0, solver, **options)
+    for name, unset in (("max_evals", None), ("target", None), ("polish", False)):
+        if options.pop(name) is not unset:
+            raise TypeError(f"{name} is for a heuristic, such as jl.CMAES(), but solver is {solver!r}.")
+    key = options.pop("key")
+    solve: Callable[..., Result] = functools.partial(_locally, sign=sign, f=f, constraints=constraints, **options)
+    if isinstance(solver, MultiStart):
+        return solver.best(solve, x0, options["bounds"], key, options["state"], sign, bool(constraints))
+    return solve(x0, solver)
+
+
+def _locally(
+    x0: PyTree, solver: Any, *, sign: int, f: Callable[..., Any], constraints: Any, gtol: Any, **options: Any
+) -> Result:
     if not constraints:
         return unconstrained.optimize(sign, f, x0, solver, gtol=gtol, **options)
     if solver is not None:

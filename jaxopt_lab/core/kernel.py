@@ -26,16 +26,18 @@ _FIRST_UNTESTED_RELEASE = (0, 13)
 _ARITHMETIC = (
     "abs add add_any clamp div integer_pow max min mul neg one_minus_square pow rem rsqrt sign sqrt square sub"
 )
-_FUNCTIONS = "cos exp exp2 expm1 floor log log1p logistic reduce_precision round sin tanh"
-_LOGIC = "and eq ge gt is_finite le lt ne not or select_n xor"
-_MOVES = "concatenate copy dynamic_slice dynamic_update_slice pad rev slice split stack transpose unstack"
-_SHAPES = "bitcast_convert_type broadcast_in_dim convert_element_type empty2 iota reshape squeeze"
+_FUNCTIONS = "cos erf_inv exp exp2 expm1 floor log log1p logistic reduce_precision round sin tanh"
+_LOGIC = "and eq ge gt is_finite le lt ne not or select_n shift_right_logical xor"
+_MOVES = "concatenate copy dynamic_slice dynamic_update_slice gather pad rev slice split stack transpose unstack"
+_SHAPES = (
+    "bitcast_convert_type broadcast_in_dim convert_element_type empty2 iota random_unwrap random_wrap reshape squeeze"
+)
 _CONTROL = "cond custom_jvp_call custom_vmap_call jit platform_index scan stop_gradient while"
 _SUPPORTED = frozenset(" ".join([_ARITHMETIC, _FUNCTIONS, _LOGIC, _MOVES, _SHAPES, _CONTROL]).split())
-_REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
+_REDUCTIONS = frozenset({"argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
 _DTYPES = frozenset(map(np.dtype, ("bool", "int32", "int64", "uint32", "uint64", "float32", "float64")))
 # XLA hands larger reductions, and products of two matrices, to a library that such a kernel cannot call.
-_MAX_REDUCTION = 1024
+MAX_REDUCTION = 1024
 # Beyond this size, an operation gains more from threads than from saved dispatch.
 _MAX_ELEMENTS = 2**19
 
@@ -75,10 +77,14 @@ def _is_supported(equation: Any) -> bool:
     name = equation.primitive.name
     operands = [var.aval for var in equation.invars]
     arrays = operands + [var.aval for var in equation.outvars]
-    if not all(getattr(a, "dtype", None) in _DTYPES and a.size <= _MAX_ELEMENTS for a in arrays):
+    if not all(_is_key(a) or getattr(a, "dtype", None) in _DTYPES for a in arrays):
+        return False
+    # A table may be of any size if it is only passed along and looked up in.
+    worked = [] if name in _CONTROL.split() else arrays[1:] if name == "gather" else arrays
+    if any(a.size > _MAX_ELEMENTS for a in worked):
         return False
     if name in _REDUCTIONS:
-        return operands[0].size <= _MAX_REDUCTION
+        return operands[0].size <= MAX_REDUCTION
     if name == "dot_general":
         summed, batch = equation.params["dimension_numbers"]
         kept = [
@@ -87,3 +93,7 @@ def _is_supported(equation: Any) -> bool:
         ]
         return min(kept) == 1 and not batch[0]
     return name in _SUPPORTED
+
+
+def _is_key(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)

@@ -1,6 +1,7 @@
 """`jl.least_squares`: nonlinear least squares."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxopt_lab.equations.residuals import Residuals
 from jaxopt_lab.equations.solvers import GaussNewton, LevenbergMarquardt, ResidualSolver, ResidualState
 from jaxopt_lab.equations.solving import controls_for, floor_tol, in_structure, solve_flat, tile_for
 from jaxopt_lab.equations.uncertainty import covariance_at
+from jaxopt_lab.heuristics.multistart import MultiStart
 from jaxopt_lab.smooth.bounds import Box
 from jaxopt_lab.smooth.derivatives import differentiable
 from jaxopt_lab.smooth.objective import Objective
@@ -51,6 +53,7 @@ def least_squares(
     bounds: Any = None,
     loss: str | None = None,
     loss_scale: Any = 1.0,
+    key: Any = None,
     has_aux: bool = False,
     tol: Any = None,
     max_steps: Any = None,
@@ -63,13 +66,14 @@ def least_squares(
     Args:
         residual: A differentiable JAX function that returns an array or a pytree of them.
         x0: The start: an array or any pytree, real or complex.
-        solver: `LevenbergMarquardt()`, the default, or `GaussNewton()`.
+        solver: `LevenbergMarquardt()`, the default, or `GaussNewton()`, or a `MultiStart` of either.
         args: Further arguments of `residual`. New values of them compile nothing.
         bounds: As in `minimize`.
         loss: To resist outliers, replace each `r**2` by `loss_scale**2 rho(z)`, with `z = (r / loss_scale)**2`.
             "huber" is z up to 1 and `2 sqrt(z) - 1` beyond. "soft_l1" is `2 sqrt(1 + z) - 2`, "cauchy" is
             `log(1 + z)`, and "arctan" is `arctan(z)`.
         loss_scale: The size of residual at which outliers begin.
+        key: A JAX random key, for `MultiStart`.
         has_aux: `residual` returns `(residuals, aux)`, and the result holds `aux` at the solution.
         tol: The bound on `error`, the estimated relative distance to the minimum. It and the other options are as
             in `minimize`.
@@ -81,6 +85,11 @@ def least_squares(
         >>> print(f"k = {fit.x['k']:.2f} +- {fit.standard_errors['k']:.2f}")
         k = 0.51 +- 0.02
     """
+    if isinstance(solver, MultiStart):
+        problem = {"args": args, "bounds": bounds, "loss": loss, "loss_scale": loss_scale, "has_aux": has_aux}
+        stopping = {"tol": tol, "max_steps": max_steps, "history": history, "progress": progress}
+        solve = functools.partial(least_squares, residual, **problem, **stopping)
+        return solver.best(solve, x0, bounds, key, state, sign=1, constrained=False)
     solver = LevenbergMarquardt() if solver is None else solver
     if not isinstance(solver, LevenbergMarquardt | GaussNewton):
         raise TypeError(f"solver must be LevenbergMarquardt() or GaussNewton(), but got {solver!r}.")

@@ -123,12 +123,15 @@ class Objective:
         return pick(self.free & self.free[:, None], matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
 
 
-def split_output(name: str, output: Any, second: str | None) -> tuple[Any, PyTree]:
-    """A function's value and, if `second` names one, its other output."""
+def split_output(name: str, output: Any, second: str | None, whole: bool = False) -> tuple[Any, PyTree]:
+    """A function's value and, if `second` names one, its other output. If `whole`, the value may be an integer."""
     if second and not (isinstance(output, tuple | list) and len(output) == 2):
         raise TypeError(f"With these options, {name} must return a pair (value, {second}).")
     value, aux = output if second else (output, None)
-    if getattr(value, "size", None) != 1 or not jnp.issubdtype(value.dtype, jnp.floating):
+    kinds = ("real floating", "integral", "bool") if whole else "real floating"
+    if getattr(value, "size", None) != 1 or not jnp.isdtype(value.dtype, kinds):
         hint = " If it returns (value, aux), pass has_aux=True." if isinstance(value, tuple) else ""
-        raise TypeError(f"{name} must return one real floating-point number, but returns {value}.{hint}")
+        raise TypeError(
+            f"{name} must return one real {'' if whole else 'floating-point '}number, but returns {value}.{hint}"
+        )
     return value, aux

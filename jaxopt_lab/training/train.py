@@ -14,6 +14,7 @@ from jaxopt_lab.core.inputs import (
     accepts,
     as_args,
     as_float_tree,
+    read_key,
     require_choice,
     require_count,
     require_function,
@@ -110,7 +111,7 @@ def train(
     shuffles = shuffle and batch_size is not None and (is_stream(data) or batch_size < num_rows(data))
     if key is None and state is None and (shuffles or accepts(loss, "key")):
         raise TypeError("train needs a key, such as key=jax.random.key(0), to shuffle or to hand to the loss.")
-    key_data, key_type = _read_key(key)
+    key_data, key_type = read_key(jax.random.key(0) if key is None else key)
 
     method = as_solver(Adam() if solver is None else solver)
     params, model_state = (as_arrays(*named) for named in (("params", params), ("model_state", model_state)))
@@ -128,18 +129,6 @@ def train(
         run = call_compiled(_begin, inputs, task, keeps_best)
         return train_on_stream(task, run, data, validation, epochs, history, progress)
     return call_compiled(_train, (inputs, data, validation), task, keeps_best, Fixed((int(epochs), history, progress)))
-
-
-def _read_key(key: Any) -> tuple[Any, Any]:
-    if key is None:
-        key = jax.random.key(0)
-    try:
-        data, kind = jax.random.key_data(key), jax.random.key_impl(key)
-    except (TypeError, ValueError, AssertionError):
-        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), but got {key!r}.") from None
-    if data.ndim != 1:
-        raise ValueError(f"key must be a single key, but has shape {key.shape}. Use jax.vmap for several runs.")
-    return data, kind
 
 
 def _begin(inputs: Any, task: Task, keeps_best: bool) -> Run:

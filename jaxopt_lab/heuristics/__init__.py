@@ -1,0 +1,1 @@
+"""Searches that need no derivatives, and the spaces that they search."""

@@ -1,0 +1,214 @@
+"""CMA-ES.
+
+It keeps a square root of the covariance and updates that by a product, so that nothing is ever factored. Every step
+evaluates one batch. A large generation spans several, whose normal draws are made again from its key when it is ranked.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_lab.core.arrays import epsilon, pick, ratio, static
+from jaxopt_lab.core.precision import matmul
+from jaxopt_lab.core.tiles import when
+from jaxopt_lab.heuristics import draws
+from jaxopt_lab.heuristics.folding import folded, unfolded
+from jaxopt_lab.heuristics.heuristic import PROGRESS, Heuristic
+from jaxopt_lab.heuristics.pool import Pool, Run, ranks, rows
+from jaxopt_lab.heuristics.region import Region
+
+_MAX_FULL_SIZE = 200
+# Runs take so many sizes of generation in turn, up to about this many points for each variable.
+_LEVELS, _MOST_PER_VARIABLE, _MOST = 4, 32, 2048
+# Deviations as shares of the width: at the start, at most, and once a run has plainly chosen its valley.
+_FIRST, _WIDEST, _LOCAL = 0.25, 0.5, 1e-3
+
+
+class Cloud(NamedTuple):
+    """The distribution `mean + width * (factor @ z)` for normal z. A diagonal factor is held as a vector."""
+
+    mean: Array
+    factor: Array
+    paths: Array  # (2, size): fading sums of the selected z, for the factor's scale and for its shape
+    level: Array  # of the generation's size
+    key: Array  # of the generation's draws
+    scores: Array  # (most batches, batch): its values so far
+    filled: Array  # the batches among them
+    quantiles: Array  # the least value of the last generation, and its median
+
+
+class _Rates(NamedTuple):
+    batches: Any
+    selected: Any  # the variance-effective number
+    positive: Any  # the factor on weights above zero, which makes them sum to 1
+    negative: Any
+    scale_fading: Any
+    shape_fading: Any
+    damping: Any
+    rank_one: Any
+    rank_many: Any
+    decay: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CMAES(Heuristic):
+    """Samples a normal distribution, and moves and reshapes it towards the better samples.
+
+    It learns the problem's axes, so a rotation or a narrow valley costs it little. Each restart has a larger
+    generation, which sees past more local minima. Bounds may be infinite or absent.
+
+    Args:
+        population_size: The first run's generation, and the batch in which all are evaluated.
+        sigma: The first deviation, as one number in the units of x. By default it is a quarter of each variable's
+            range or, without one, the larger of 1 and the start's size.
+        diagonal: Learn only the scale of each variable, in linear time. By default, beyond 200 variables.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
+        >>> rastrigin = lambda x: jnp.sum(x**2 + 20 * jnp.sin(jnp.pi * x) ** 2)
+        >>> best = jl.minimize(rastrigin, jnp.full(5, 4.0), jl.CMAES(), bounds=(-5, 5), key=jax.random.key(0))
+        >>> print(f"{best.value:.5f}")
+        0.00000
+
+    Reference:
+        Hansen and Ostermeier (2001), with the restarts of Auger and Hansen (2005) and the product update of Beyer and
+        Sendhoff (2017).
+    """
+
+    sigma: Any = None
+    diagonal: bool | None = static(None)
+
+    least_population = 4
+    needs = ("relaxed",)
+    needs_bounds = False
+
+    def default_population(self, space: Any) -> int:
+        return 4 * int(np.ceil((4.1 + 3 * np.log(space.size)) / 4))
+
+    def first_memory(self, space: Region, dtype: Any) -> Cloud:
+        size, count, zero = space.size, self.count(space), jnp.zeros((), np.int32)
+        deviation = jnp.full_like(space.width, _FIRST) if self.sigma is None else ratio(self.sigma, space.width)
+        deviation = deviation.astype(space.width.dtype)
+        factor = deviation if self._is_diagonal(space) else deviation * jnp.eye(size, dtype=deviation.dtype)
+        scores = jnp.full((int(self._table(space).batches[-1]), count), np.inf, dtype)
+        paths, words = jnp.zeros((2, size), deviation.dtype), jnp.zeros(2, np.uint32)
+        return Cloud(space.corner, factor, paths, zero, words, scores, zero, jnp.full(2, np.inf, dtype))
+
+    def standing(self, run: Run) -> Array:
+        return run.memory.quantiles
+
+    def is_spent(self, space: Region, run: Run, best: Array) -> Array:
+        cloud, (least, median) = run.memory, run.memory.quantiles
+        generations = run.idle / rows(jnp.asarray(self._table(space).batches), cloud.level)
+        flat = (median - least <= PROGRESS * (least - best)) & (median < np.inf)
+        eps = epsilon(cloud.mean.dtype)
+        resolved = space.width * _deviations(cloud) > eps * (jnp.abs(cloud.mean) + eps * space.width) / 2
+        # On a plateau a generation can tie by chance.
+        return (flat & (generations >= 2)) | (generations >= 40 + 4 * space.size) | ~jnp.any(resolved)
+
+    def update(self, key: Array, space: Region, run: Run, tried: Pool) -> tuple[Run, Array]:
+        cloud, beginning, table = run.memory, run.age == 0, self._table(space)
+        scores = lax.dynamic_update_index_in_dim(cloud.scores, tried.values, cloud.filled, 0)
+        cloud = cloud._replace(scores=scores, filled=cloud.filled + 1)
+        rates = _Rates(*rows(jnp.asarray(np.transpose(table), cloud.mean.dtype), cloud.level))
+        complete = cloud.filled >= rates.batches
+        cloud = when(complete & ~beginning, lambda: _adapted(cloud, space, rates), cloud)
+
+        best = run.members.challenged(tried.best())
+        local = jnp.max(_deviations(cloud)) < _LOCAL
+        cloud = cloud._replace(
+            mean=pick(beginning, unfolded(space, best.points[0]), cloud.mean),
+            level=pick(beginning, run.restarts % _LEVELS, pick(complete & local, 0, cloud.level)),
+            key=pick(complete, jax.random.key_data(key), cloud.key),
+            filled=pick(complete, 0, cloud.filled),
+        )
+        steps = _transformed(_normals(cloud, cloud.filled), cloud.factor)
+        return run._replace(members=best, memory=cloud), folded(space, cloud.mean + space.width * steps)
+
+    def _is_diagonal(self, space: Region) -> bool:
+        return space.size > _MAX_FULL_SIZE if self.diagonal is None else self.diagonal
+
+    def _table(self, space: Region) -> _Rates:
+        return _table(space.size, self.count(space), self._is_diagonal(space))
+
+
+@functools.cache
+def _table(size: int, count: int, diagonal: bool) -> _Rates:
+    """Hansen's default rates, for each level."""
+    most = max(min(_MOST_PER_VARIABLE * size, _MOST) / count, 1)
+    levels = []
+    for batches in np.round(most ** np.linspace(0, 1, _LEVELS)):
+        weights = np.log((batches * count + 1) / 2 / np.arange(1, batches * count + 1))
+        good, bad = weights[weights > 0], -weights[weights < 0]
+        selected, rejected = (part.sum() ** 2 / np.sum(part**2) for part in (good, bad))
+        haste = (size + 2) / 3 if diagonal else 1
+        rank_one = min(haste * 2 / ((size + 1.3) ** 2 + selected), 0.5)
+        rank_many = min(1 - rank_one, haste * 2 * (selected - 1.75 + 1 / selected) / ((size + 2) ** 2 + selected))
+        against = min(1 + rank_one / rank_many, 1 + 2 * rejected / (selected + 2))
+        against = min(against, (1 - rank_one - rank_many) / (size * rank_many))
+        scale_fading = (selected + 2) / (size + selected + 3)
+        shape_fading = (4 + selected / size) / (size + 4 + 2 * selected / size)
+        damping = 1 + 2 * max(0, np.sqrt((selected - 1) / (size + 1)) - 1) + scale_fading
+        shares = 1 / good.sum(), against / bad.sum()
+        decay = rank_one + rank_many * (1 - against)
+        levels.append((batches, selected, *shares, scale_fading, shape_fading, damping, rank_one, rank_many, decay))
+    return _Rates(*np.transpose(levels))
+
+
+def _normals(cloud: Cloud, batch: Array) -> Array:
+    key = draws.as_key(cloud.key + batch.astype(np.uint32))
+    return draws.normal(key, (cloud.scores.shape[1], len(cloud.mean))).astype(cloud.mean.dtype)
+
+
+def _transformed(z: Array, factor: Array) -> Array:
+    return z * factor if factor.ndim == 1 else matmul(z, factor.T)
+
+
+def _deviations(cloud: Cloud) -> Array:
+    return jnp.abs(cloud.factor) if cloud.factor.ndim == 1 else jnp.sqrt(jnp.sum(cloud.factor**2, axis=1))
+
+
+def _adapted(cloud: Cloud, space: Region, rates: _Rates) -> Cloud:
+    """The distribution after a whole generation."""
+    size, diagonal = len(cloud.mean), cloud.factor.ndim == 1
+    places, total = jnp.arange(len(cloud.scores), dtype=np.int32), rates.batches * cloud.scores.shape[1]
+    scores = pick(places[:, None] < cloud.filled, cloud.scores, np.nan).ravel()
+
+    def add(batch: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        values, z = rows(cloud.scores, batch), _normals(cloud, batch)
+        rank = ranks(values, scores)
+        weights = jnp.log((total + 1) / 2 / (rank + 1))
+        good = rates.positive * jnp.maximum(weights, 0)
+        # A long step that failed must not shrink the distribution by more than a short one.
+        signed = good + rates.negative * jnp.minimum(weights, 0) * size / jnp.sum(z * z, axis=1)
+        scatter = matmul(signed, z * z) if diagonal else matmul(z.T * signed, z)
+        within = jnp.stack([jnp.min(values), jnp.min(pick(rank >= total / 2 - 1, values, np.inf))])
+        return sums[0] + matmul(good, z), sums[1] + scatter, jnp.minimum(sums[2], within)
+
+    empty = (jnp.zeros_like(cloud.mean), jnp.zeros_like(cloud.factor), jnp.full_like(cloud.quantiles, np.inf))
+    shift, scatter, quantiles = lax.fori_loop(np.int32(0), cloud.filled, add, empty)
+
+    fading = jnp.stack([rates.scale_fading, rates.shape_fading])[:, None]
+    paths = (1 - fading) * cloud.paths + jnp.sqrt(fading * (2 - fading) * rates.selected) * shift
+    excess = jnp.sqrt(jnp.sum(paths[0] ** 2)) / (size**0.5 * (1 - 1 / (4 * size) + 1 / (21 * size**2))) - 1
+    # While the scale is far too small, a long path says nothing about the shape.
+    paths = paths.at[1].set(pick(excess < 0.4 + 2 / (size + 1), paths[1], (1 - fading[1]) * cloud.paths[1]))
+    change = rates.rank_one * (paths[1] ** 2 if diagonal else paths[1] * paths[1][:, None]) + rates.rank_many * scatter
+    reshaped = cloud.factor * change if diagonal else matmul(cloud.factor, change)
+    growth = jnp.exp(jnp.minimum(rates.scale_fading / rates.damping * excess, 1))
+    factor = growth * ((1 - rates.decay / 2) * cloud.factor + reshaped / 2)
+    # In a box, a wider distribution only folds back on itself.
+    widths = _deviations(cloud._replace(factor=factor))
+    limit = pick(jnp.isfinite(space.upper - space.lower) & (widths > _WIDEST), _WIDEST / widths, 1)
+    return cloud._replace(
+        mean=cloud.mean + space.width * _transformed(shift, cloud.factor),
+        factor=factor * (limit if diagonal else limit[:, None]),
+        paths=paths,
+        quantiles=quantiles,
+    )

@@ -1,0 +1,155 @@
+"""A heuristic's whole run, under the one driver."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_lab.core.arrays import PyTree, pick, select, zeros_like
+from jaxopt_lab.core.implicit import constant, failing_loudly
+from jaxopt_lab.core.inputs import as_array, is_traced, restored
+from jaxopt_lab.core.loop import Controls, Loop, Report, advancing, as_limit, first_failure, non_negative, repeat
+from jaxopt_lab.core.result import Result, Status
+from jaxopt_lab.core.staging import byte_size
+from jaxopt_lab.core.tiles import run_tiled, tile_size
+from jaxopt_lab.heuristics import draws
+from jaxopt_lab.heuristics.cost import Cost
+from jaxopt_lab.heuristics.heuristic import Heuristic, SearchState
+from jaxopt_lab.heuristics.pool import rows
+from jaxopt_lab.heuristics.revaluing import num_revalued, revalued
+from jaxopt_lab.heuristics.space import Space
+
+
+class _Goal(NamedTuple):
+    """What ends a run before its budget does."""
+
+    target: Array  # of the function that is minimized, or minus infinity
+    spread: Array
+
+
+def explore(
+    solver: Heuristic,
+    space: Space,
+    cost: Cost,
+    x0: PyTree,
+    *,
+    key: Any,
+    max_evals: Any,
+    target: Any,
+    tol: Any,
+    max_steps: Any,
+    history: bool | str,
+    progress: bool,
+    state: Any,
+    default_evals: int | None = None,
+) -> Result:
+    """Check the options of a search, and run it."""
+    if key is None and state is None:
+        raise TypeError(f"{type(solver).__name__} needs a key, such as key=jax.random.key(0).")
+    count = solver.count(space)
+    opening = count if state is None else num_revalued(solver.num_members(space), count)
+    if max_evals is None and max_steps is None:
+        max_evals = max(default_evals or space.default_evals, 100 * count)
+    if max_evals is not None:
+        max_evals = as_limit("max_evals", max_evals)
+        if not is_traced(max_evals) and max_evals < opening:
+            raise ValueError(f"max_evals is {max_evals}, but the start takes {opening}. Lower population_size.")
+        allowed = (max_evals - opening) // count * (max_evals >= opening)
+        max_steps = allowed if max_steps is None else as_limit("max_steps", max_steps)
+        max_steps = (jnp if is_traced(allowed) or is_traced(max_steps) else np).minimum(allowed, max_steps)
+    defaults: dict[str, Any] = {"dtype": np.float32, "default_tol": 0, "floor_tol": 0, "default_steps": 0}
+    controls = Controls.of(None, max_steps, history, progress, **defaults)
+    goal = _Goal(as_target(target, cost), non_negative("tol", 0 if tol is None else tol).astype(np.float32))
+    words = np.zeros(2, np.uint32) if key is None else draws.words_of(key)
+    return _solve(solver, space, cost, x0, words, _without_space(state), goal, controls)
+
+
+def as_target(target: Any, cost: Cost) -> Any:
+    if target is None:
+        return np.array(-np.inf, cost.dtype)
+    target = as_array("target", target)
+    if target.shape or (not is_traced(target) and np.isnan(target)):
+        raise ValueError(f"target must be one number, but got {target}.")
+    return cost.sign * target.astype(cost.dtype)
+
+
+def _without_space(state: Any) -> Any:
+    if isinstance(state, dict):
+        return state | {"space": None}
+    return state._replace(space=None) if isinstance(state, SearchState) else state
+
+
+def judged(status: Array, value: Array, target: Array) -> Array:
+    """`status`, unless it is a success that fell short of a target."""
+    missed = (status <= int(Status.COMPLETED)) & (target > -np.inf) & (value > target)
+    return pick(missed, np.int32(Status.MAX_STEPS), status)
+
+
+class _Problem(NamedTuple):
+    solver: Heuristic
+    cost: Cost
+    state: SearchState
+    aux: PyTree
+    goal: _Goal
+    controls: Controls
+
+
+@jax.jit
+def _solve(
+    solver: Heuristic, space: Space, cost: Cost, x0: PyTree, words: Array, state: Any, goal: _Goal, controls: Controls
+) -> Result:
+    given = (space, cost)
+    solver, space, cost, x0, state, goal = constant((solver, space, cost, x0, state, goal))
+    start, aux, opening = solver.first_state(space, x0, words, cost.dtype), zeros_like(cost.aux), 0
+    if state is not None:
+        start = restored(state, start._replace(space=None))._replace(space=space)
+        start, aux, opening = revalued(cost, solver.view(space), solver.count(space), start)
+    temporaries = solver.count(space) * cost.function.program.temporary_bytes
+    tile = tile_size(4 * byte_size(_without_space(start)) + temporaries, controls.schedule)
+    problem = _Problem(solver, cost, start, aux, goal, controls)
+    result = run_tiled(lambda problem: _run(problem, opening), problem, tile, controls.schedule)
+
+    failure = first_failure(
+        (~space.is_proper, Status.INFEASIBLE),
+        (result.value == -np.inf, Status.UNBOUNDED),
+        (~jnp.isfinite(result.value), Status.NONFINITE),
+    )
+    status = pick(failure >= 0, failure, judged(result.status, result.value, goal.target))
+
+    def without_derivatives(leaf: Array) -> Array:
+        return failing_loudly(leaf, jnp.array(False), given) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    x, value, aux = jax.tree.map(without_derivatives, (result.state.x, cost.sign * result.value, result.aux))
+    history = result.history and dataclasses.replace(result.history, value=cost.sign * result.history.value)
+    state = result.state._replace(space=space)
+    return dataclasses.replace(result, x=x, value=value, status=status, aux=aux, history=history, state=state)
+
+
+def _run(problem: _Problem, opening: int) -> Result:
+    """`opening` counts the evaluations of a resumed state. Without any, the first population is step 0."""
+    solver, cost, start, aux, goal, controls = problem
+    view = solver.view(start.space)
+
+    def report(state: SearchState, settled: PyTree, steps: Any, evaluations: int) -> Report:
+        spread = jnp.mean(jax.vmap(view.distance, (0, None))(settled, view.encode(state.x)))
+        done = (state.value <= goal.target) | ((goal.spread > 0) & (spread <= goal.spread) & (steps > 0))
+        ending, never = first_failure((done, Status.COMPLETED)), jnp.array(False)
+        return Report(state.x, state.value, spread, steps, ~never, never, never, ending, evaluations)
+
+    def trip(carry: tuple[SearchState, PyTree], _: Array) -> tuple[tuple[SearchState, PyTree], Report]:
+        state = carry[0]._replace(space=start.space)
+        settled, points = solver.population(state)
+        values, auxes = cost(points)
+        new, is_new, leader = solver.told(state, settled, values)
+        steps = (bool(opening) | (state.run.age > 0) | (state.run.restarts > 0)).astype(np.int32)
+        aux = select(is_new, rows(auxes, leader), carry[1])
+        return (_without_space(new), aux), report(new, settled, steps, len(values))
+
+    loop = Loop.of((_without_space(start), aux), controls, start.x, start.value)
+    if opening:
+        loop = advancing(lambda carry, _: (carry, report(start, start.pending, np.int32(0), opening)), controls)(loop)
+    loop = repeat(advancing(trip, controls), Loop.running, loop, controls.schedule.trips_per_test)
+    return dataclasses.replace(loop.result(), state=loop.carry[0], aux=loop.carry[1])
