@@ -1,6 +1,6 @@
 """Where HiGHS is the better tool: `python -m benchmarks.highs [folder of MIPLIB files]`.
 
-It times single linear programs of growing size and, given the folder, integer programs under a time limit.
+It times linear programs of growing size and, given the folder, integer programs under a time limit.
 """
 
 import functools
@@ -16,48 +16,54 @@ import scipy.sparse
 import jaxopt_lab as jl
 from benchmarks.measure import timed
 from benchmarks.mps import quiet_highs, read_mps
+from benchmarks.report import duration
 
 SECONDS = 60
 
 
-def packing(n, sparse):
-    """Minimize c'x with Ax <= b and x >= 0, for n / 2 rows. A sparse column has four entries."""
+def packing(n, sparse, count):
+    """Programs that minimize c'x with Ax <= b and x >= 0, for n / 2 rows. A sparse column has four entries."""
     rng, m = np.random.default_rng(n), n // 2
-    A = rng.uniform(0.1, 1, (m, n))
+    A = rng.uniform(0.1, 1, (count, m, n))
     if sparse:
-        A *= rng.permuted(np.broadcast_to(np.arange(m)[:, None] < 4, A.shape), axis=0)
-    return -rng.uniform(1, 2, n), A, A.sum(axis=1) * rng.uniform(0.2, 0.4, m) + 0.1
+        A *= rng.permuted(np.broadcast_to(np.arange(m)[:, None] < 4, A.shape), axis=1)
+    return -rng.uniform(1, 2, (count, n)), A, A.sum(axis=2) * rng.uniform(0.2, 0.4, (count, m)) + 0.1
 
 
-def by_highs(method, c, A, b):
-    solver, A, (m, n) = quiet_highs(), scipy.sparse.csc_array(A), A.shape
+def by_highs(method, programs):
+    solver, (m, n) = quiet_highs(), programs[1].shape[1:]
     solver.setOptionValue("solver", method)
     solver.setOptionValue("presolve", "off")
-    limits = np.zeros(n), np.full(n, np.inf), np.full(m, -np.inf), b
+    limits, whole = (np.zeros(n), np.full(n, np.inf), np.full(m, -np.inf)), np.zeros(n, np.int32)
+    programs = [(c, scipy.sparse.csc_array(A), b) for c, A, b in zip(*programs)]
 
-    def solve():
-        solver.passModel(n, m, A.nnz, 1, 1, 0.0, c, *limits, A.indptr, A.indices, A.data, np.zeros(n, np.int32))
+    def solve(c, A, b):
+        solver.passModel(n, m, A.nnz, 1, 1, 0.0, c, *limits, b, A.indptr, A.indices, A.data, whole)
         solver.run()
         return solver.getObjectiveValue()
 
-    return solve
+    return lambda: [solve(*program) for program in programs]
 
 
 def warm(call):
     answer = call()
-    return statistics.median(timed(call)[0] for _ in range(3)), float(answer)
+    return statistics.median(timed(call)[0] for _ in range(3)), answer
 
 
 def crossover():
-    print("| Variables | Dense: ours | HiGHS | Sparse: ours | HiGHS |\n| --- | --- | --- | --- | --- |")
-    for n in (10, 30, 100, 300, 1000, 3000):
-        cells = []
+    print(
+        "| Variables | Dense: alone | In a batch | HiGHS | Sparse: alone | In a batch | HiGHS |\n" + "| --- " * 7 + "|"
+    )
+    solve = jax.jit(lambda c, A, b: jl.linprog(c, A_ub=A, b_ub=b))
+    for n in (10, 30, 60, 100, 150, 300, 1000):
+        cells, count = [], min(max(10**6 // n**2, 2), 500)
         for sparse in (False, True):
-            c, A, b = packing(n, sparse)
-            ours, value = warm(lambda c=c, A=A, b=b: jl.linprog(c, A_ub=A, b_ub=b).check().value)
-            theirs, expected = min(map(warm, map(functools.partial(by_highs, c=c, A=A, b=b), ("simplex", "ipm"))))
-            np.testing.assert_allclose(value, expected, rtol=1e-6)
-            cells += [f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.2f} s" for seconds in (ours, theirs)]
+            programs = packing(n, sparse, count)
+            alone, _ = warm(lambda programs=programs: [solve(*program).value for program in zip(*programs)])
+            batched, results = warm(functools.partial(jax.jit(jax.vmap(solve)), *programs))
+            theirs, expected = min(warm(by_highs(method, programs)) for method in ("simplex", "ipm"))
+            np.testing.assert_allclose(results.check().value, expected, rtol=1e-6)
+            cells += [duration(seconds / count) for seconds in (alone, batched, theirs)]
         print(f"| {n} | {' | '.join(cells)} |", flush=True)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import epsilon, pick
@@ -18,6 +19,7 @@ _MAX_UNROLLED = 8
 # Elimination takes this many pivots for each pass over the matrix.
 _PANEL = 4
 # A whole-loop kernel has no product of two matrices, so it adds outer products, several in each pass.
+_MAX_FUSED = 20
 _OUTER_WIDTHS, _MAX_OUTER_PRODUCTS = (8, 7, 6, 9, 10, 5), 1024
 
 
@@ -84,9 +86,14 @@ def eliminate(matrices: Array, floor: Array | None = None, noise: float = 0.0) -
             done.append((j, pick(index > j, row * scale, 0), row * scale))
             scales = lax.dynamic_update_slice_in_dim(scales, scale, j, -1, allow_negative_indices=False)
             added = lax.dynamic_update_slice_in_dim(added, pivot - found, j, -1, allow_negative_indices=False)
-        work *= ((index < start) | (index >= end)).astype(work.dtype)
-        for j, factors, row in done:
-            work -= factors[..., :, None] * pick((index > j) & (index < end), 0, row)[..., None, :]
+        kept = ((index < start) | (index >= end)).astype(work.dtype)
+        pairs = [(factors, pick((index > j) & (index < end), 0, row)) for j, factors, row in done]
+
+        def updated(work: Array) -> Array:
+            return functools.reduce(lambda work, p: work - p[0][..., :, None] * p[1][..., None, :], pairs, work * kept)
+
+        # A branch that is always taken keeps XLA from computing the panel anew for each row.
+        work = lax.cond(end > 0, updated, lambda work: work, work) if size > _MAX_FUSED else updated(work)
         return work, scales, added
 
     blank = jnp.zeros_like(matrices[..., 0])
@@ -120,6 +127,12 @@ def gram_matrix(columns: Array, schedule: Schedule) -> Array:
         return einsum("ik,jk->ij", columns, columns)
     # A whole-loop kernel has no product of two matrices.
     return lax.map(lambda column: einsum("ij,j->i", columns, column), columns)
+
+
+def row_sums(array: Array) -> Array:
+    """Sums along the last axis, as floats. Unlike a large reduction, a product can run in a whole-loop kernel."""
+    dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.floating) else np.float32
+    return einsum("...i,i->...", array.astype(dtype), jnp.ones(array.shape[-1], dtype))
 
 
 def outer_sum(left: Array, right: Array, schedule: Schedule, start: Array | None = None) -> Array:
