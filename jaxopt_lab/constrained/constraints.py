@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.constrained.program import Program
-from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, is_finite, pick, static
+from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, is_finite, pick, pytree, static
 from jaxopt_lab.core.inputs import as_args, require_function
 from jaxopt_lab.core.precision import matmul
 from jaxopt_lab.core.schedule import Schedule
@@ -67,7 +67,7 @@ class Local(NamedTuple):
         return jnp.isfinite(self.value) & is_finite(self.gradient + matmul(0 * self.rows, self.jacobian))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Problem:
     objective: Objective

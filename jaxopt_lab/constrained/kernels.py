@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import UNCHECKED, epsilon, static
+from jaxopt_lab.core.arrays import UNCHECKED, epsilon, pytree, static
 from jaxopt_lab.core.precision import einsum, matmul
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.staging import Staged
@@ -16,7 +16,7 @@ from jaxopt_lab.core.tiles import batch_maximum
 NAMES = ("linear", "poly", "rbf", "precomputed")
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """Rows are taken about `centre`, where that changes no decision and spares cancellation."""
@@ -67,7 +67,7 @@ class Kernel:
         return chunks.reshape(-1, *weights.shape[1:])[: len(left)]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Gram:
     """The kernel matrix of the training rows. Unless it is `stored`, its entries are computed as they are needed."""

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.constrained.kernels import Kernel
-from jaxopt_lab.core.arrays import static
+from jaxopt_lab.core.arrays import pytree, static
 from jaxopt_lab.core.inputs import as_float, is_traced, require_finite
 from jaxopt_lab.core.result import Result
 from jaxopt_lab.core.schedule import Schedule, current_schedule
@@ -30,7 +30,7 @@ def read_rows(X: Any) -> Any:
     return X if X.ndim == 2 else X[:, None]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class SVMResult(Result):
     """A `Result` whose `x` holds the multipliers alpha of the margins, and whose `value` is the dual objective.

@@ -17,7 +17,7 @@ from jaxopt_lab.constrained.program import Program
 from jaxopt_lab.constrained.reading import MAX_ENTRIES
 from jaxopt_lab.constrained.scaling import Scales
 from jaxopt_lab.constrained.sqp import SQPState
-from jaxopt_lab.core.arrays import PyTree, pick
+from jaxopt_lab.core.arrays import PyTree, pick, pytree
 from jaxopt_lab.core.compiling import jit_by_size
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_float_tree, restored
@@ -45,7 +45,7 @@ class ConstraintMultipliers(NamedTuple):
     upper: PyTree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class ConstrainedResult(Result):
     """A `Result` with `multipliers`, and `violation`: the most by which any constraint fails at `x`."""

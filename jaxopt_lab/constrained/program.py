@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import pick, static
+from jaxopt_lab.core.arrays import pick, pytree, static
 from jaxopt_lab.core.precision import matmul
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Program:
     """Minimize `x'Px / 2 + q'x` subject to `Ax <= b` and `lower <= x <= upper`. The first rows hold with equality.

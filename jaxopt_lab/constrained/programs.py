@@ -17,7 +17,7 @@ from jaxopt_lab.constrained.kkt import floor_tol
 from jaxopt_lab.constrained.path import Stack
 from jaxopt_lab.constrained.reading import Data
 from jaxopt_lab.constrained.scaling import Scales
-from jaxopt_lab.core.arrays import epsilon, pick
+from jaxopt_lab.core.arrays import epsilon, pick, pytree
 from jaxopt_lab.core.compiling import jit_by_size
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import restored
@@ -51,7 +51,7 @@ class Certificate(NamedTuple):
     ray: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class ProgramResult(Result):
     """A `Result` with `multipliers` and a `certificate`."""

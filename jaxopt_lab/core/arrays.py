@@ -22,6 +22,30 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
+def pytree(kind: type[T]) -> type[T]:
+    """Register a dataclass, as `jax.tree_util.register_dataclass` would but with its type as part of the structure.
+
+    JAX takes two registered dataclasses with the same number of fields for equal structures. Now and then `jit`
+    therefore runs the program of one, such as `Momentum`, for the other, such as `Nesterov`.
+    """
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    fixed, data = ([f.name for f in fields if f.metadata.get("static", False) == wanted] for wanted in (True, False))
+    keys = [jax.tree_util.GetAttrKey(name) for name in data]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, name) for name in data], tuple(getattr(node, name) for name in fixed)
+
+    def flatten_with_keys(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children, settings = flatten(node)
+        return list(zip(keys, children)), settings
+
+    def unflatten(settings: tuple[Any, ...], children: Any) -> T:
+        return kind(**dict(zip(fixed + data, (*settings, *children))))
+
+    jax.tree_util.register_pytree_with_keys(kind, flatten_with_keys, unflatten, flatten)
+    return kind
+
+
 def epsilon(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, pick, select, static, zeros_like
+from jaxopt_lab.core.arrays import PyTree, pick, pytree, select, static, zeros_like
 from jaxopt_lab.core.inputs import as_array, is_traced, require_choice
 from jaxopt_lab.core.progress import ProgressBar
 from jaxopt_lab.core.result import History, Result, Status
@@ -20,7 +20,7 @@ RUNNING = -1
 _MAX_COUNT = 2**31 - 2
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Controls:
     """When to stop and what to record. New values of the leaves compile nothing."""

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree
+from jaxopt_lab.core.arrays import Layout, PyTree, pytree
 
 
 class Status(enum.IntEnum):
@@ -72,7 +72,7 @@ class SolveError(RuntimeError):
     """Raised by `Result.check` when a problem did not succeed."""
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class History:
     """A run step by step. Entry 0 is the start, and entries past `num_steps` are NaN."""
@@ -93,7 +93,7 @@ def unflattened(history: History | None, layout: Layout) -> History | None:
     return mapped_iterates(history, layout.unflatten)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class Result:
     """The outcome of a solve, or of a batch of solves with one entry per problem.

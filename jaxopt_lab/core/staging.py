@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 from jax.tree_util import Partial
 
-from jaxopt_lab.core.arrays import PyTree, static
+from jaxopt_lab.core.arrays import PyTree, pytree, static
 from jaxopt_lab.core.captures import is_hashable, snapshot
 from jaxopt_lab.core.inputs import as_array, is_number_list, is_traced
 from jaxopt_lab.core.precision import ASKING_SLOWS_CPU, by_platform
@@ -45,7 +45,7 @@ class Program:
         return sum(getattr(var.aval, "size", 0) for equation in equations(self.jaxpr) for var in equation.invars)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Staged:
     """`x -> f(x, *args)`, whose leaves are the arrays in `args` and those that `f` closes over.
@@ -63,7 +63,7 @@ class Staged:
         return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Fixed:
     """A value to keep from being traced, such as an integer that sets a shape."""

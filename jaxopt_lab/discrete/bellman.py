@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import UNCHECKED, PyTree, epsilon, pick
+from jaxopt_lab.core.arrays import UNCHECKED, PyTree, epsilon, pick, pytree
 from jaxopt_lab.core.inputs import as_array, as_float, is_traced
 from jaxopt_lab.core.loop import first_failure
 from jaxopt_lab.core.precision import matmul
@@ -20,7 +19,7 @@ T = TypeVar("T")
 MAX_TABLE = 2**30
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class PolicyResult(Result):
     """A `Result` with the optimal `values` of the states, a `policy` that attains them, and perhaps a `path`."""

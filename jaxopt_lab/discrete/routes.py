@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import UNCHECKED, epsilon, pick, select
+from jaxopt_lab.core.arrays import UNCHECKED, epsilon, pick, pytree, select
 from jaxopt_lab.core.entries import is_sparse, read_entries
 from jaxopt_lab.core.implicit import failing_loudly
 from jaxopt_lab.core.inputs import is_traced
@@ -17,7 +17,7 @@ from jaxopt_lab.discrete import bellman
 from jaxopt_lab.discrete.horizon import read_state
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class RouteResult(Result):
     """A `Result` whose `x` holds the distance to each node, and whose `value` is the greatest finite one.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxopt_lab.core.arrays import PyTree, epsilon
+from jaxopt_lab.core.arrays import PyTree, epsilon, pytree
 from jaxopt_lab.core.inputs import as_state, is_traced, require_choice
 from jaxopt_lab.core.loop import RUNNING, as_limit, non_negative
 from jaxopt_lab.core.result import History, Result, Status
@@ -46,7 +46,7 @@ class TreeState(NamedTuple):
     fingerprint: Any  # of the problem, since the tree says nothing about any other
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class TreeResult(Result):
     """A `Result` whose `error` is the relative gap, and whose steps are nodes.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import pick, ratio, static
+from jaxopt_lab.core.arrays import pick, pytree, ratio, static
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.em import probabilities, seeding, stirling
@@ -50,7 +50,7 @@ class _Categories(Nonnegative):
         return {"probs": probabilities.confined("probs", target["probs"], params["probs"], terms)}
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Categorical(_Categories):
     """Independent symbols from 0 to `n - 1`, with `probs` (k, d, n), or (k, n) for one column."""
@@ -112,7 +112,7 @@ class Categorical(_Categories):
         return pick(jnp.isnan(x), self.n * len(x), x.astype(np.int32) + offsets)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Multinomial(_Categories, Tallied):
     """Rows of counts over d categories, with `probs` (k, d). Each row has its own total.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import epsilon, pick, ratio, static
+from jaxopt_lab.core.arrays import epsilon, pick, pytree, ratio, static
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.tiles import batch_maximum
@@ -109,7 +109,7 @@ class _Rates(Tallied):
         return events, time
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Poisson(_Rates):
     """Independent counts, with means `rates` (k, d), or (k,) for one column."""
@@ -143,7 +143,7 @@ class Poisson(_Rates):
         return jax.random.poisson(key, self._matrix(params)[labels])
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Exponential(_Rates):
     """Independent waiting times, with `rates` (k, d), or (k,) for one column. Their means are the reciprocals."""
@@ -187,7 +187,7 @@ class Exponential(_Rates):
         return jax.random.exponential(key, rates.shape, rates.dtype) / rates
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Binomial(Tallied):
     """Independent numbers of successes in `trials`, with chances `probs` (k, d), or (k,) for one column.

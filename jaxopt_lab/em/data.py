@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lab.core.arrays import static
+from jaxopt_lab.core.arrays import pytree, static
 from jaxopt_lab.core.inputs import as_array, as_float, is_traced, known_nonfinite
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Data:
     """Weighted rows. A row of zero weight may hold anything."""

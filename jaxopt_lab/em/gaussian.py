@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import epsilon, pick, ratio, static, zeros_like
+from jaxopt_lab.core.arrays import epsilon, pick, pytree, ratio, static, zeros_like
 from jaxopt_lab.core.inputs import is_traced
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
@@ -40,7 +40,7 @@ class Prepared(NamedTuple):
     tails: Any = None  # for Student's t
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Gaussian(Family):
     """Normal distributions, with parameters `means` (k, d) and `covariances`.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, pick
+from jaxopt_lab.core.arrays import PyTree, pick, pytree
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.em import probabilities, recursions
 from jaxopt_lab.em.data import Data
@@ -29,7 +29,7 @@ from jaxopt_lab.em.terms import Params, Shapes, Terms
 _STICKINESS = (0.5, 0.95, 0.0, 0.8)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class HMM(Structure):
     """A chain of k hidden states, with `initial` (k,) and `transitions` (from, to), that emits rows from `family`.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core import fixed_point
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.fixed_point import FixedPointState
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.loop import Controls, is_solved
@@ -34,7 +35,7 @@ class _Run(NamedTuple):
     draw: seeding.Draw
 
 
-@jax.jit
+@jit_by_type
 @placed_by_compiler
 def fit_in_memory(model: Model, data: Data, request: Request) -> FitResult:
     model, schedule = model.suited_to(data), request.controls.schedule

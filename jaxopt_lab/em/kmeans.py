@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, epsilon, pick, ratio, static
+from jaxopt_lab.core.arrays import PyTree, epsilon, pick, pytree, ratio, static
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.precision import einsum
@@ -28,7 +28,7 @@ from jaxopt_lab.em.terms import Params, Shapes
 _MAX_RESTARTED_WORK = 2**22
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class KMeans(Model):
     """k centres, `means` (k, d), that minimize the *inertia*: the weighted squared distance of rows to the nearest.

@@ -7,11 +7,10 @@ import dataclasses
 import math
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import static
+from jaxopt_lab.core.arrays import pytree, static
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import even_split
 
@@ -19,7 +18,7 @@ from jaxopt_lab.core.tiles import even_split
 _LEAST_CUT_ROWS = 512
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Lanes:
     """`groups` of `width` lanes. Each lane has `blocks` of `block` steps, of which the first `used` hold rows."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, ratio, zeros_like
+from jaxopt_lab.core.arrays import PyTree, pytree, ratio, zeros_like
 from jaxopt_lab.core.dataset import add_trees
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import when
@@ -28,7 +28,7 @@ from jaxopt_lab.em.terms import Params, Shapes, Terms
 _TIERS = (2, 5)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Mixture(Structure):
     """The density `p(x) = sum_j weights[j] p_j(x)`, where the `p_j` belong to `family`."""

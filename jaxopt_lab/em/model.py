@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, ratio
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import as_array, is_traced, require_finite
 from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.core.sharding import placed_by_compiler
@@ -266,7 +267,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-@functools.partial(jax.jit, static_argnames=("answer", "schedule"))
+@functools.partial(jit_by_type, static_argnames=("answer", "schedule"))
 @placed_by_compiler
 def _query(model: Model, params: Params, data: Data, *, answer: Callable[..., Any], schedule: Schedule) -> Any:
     return answer(model.suited_to(data), params, data, schedule)

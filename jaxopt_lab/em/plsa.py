@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, pick, ratio, static
+from jaxopt_lab.core.arrays import PyTree, pick, pytree, ratio, static
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.em import probabilities, topics
@@ -26,7 +25,7 @@ from jaxopt_lab.em.structure import coincide
 from jaxopt_lab.em.terms import Params, Shapes, Terms
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class PLSA(Model):
     """`p(x|y) = sum_z p(x|z) p(z|y)` over k topics z, for a matrix of counts with one row for each y.

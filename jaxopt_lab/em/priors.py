@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import pick
+from jaxopt_lab.core.arrays import pick, pytree
 from jaxopt_lab.core.inputs import as_array, is_traced, require_finite
 
 
@@ -43,7 +42,7 @@ def _sum_of_logs(powers: Array, values: Array) -> Array:
     return jnp.sum(powers * jnp.log(pick(values == 0, 1, values)))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Dirichlet(Prior):
     """For probabilities that sum to 1. It adds `concentration - 1` to each count."""
@@ -55,7 +54,7 @@ class Dirichlet(Prior):
         return _sum_of_logs(self.concentration - 1, value)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Beta(Prior):
     """For the chance of a success. It adds `a - 1` successes and `b - 1` failures."""
@@ -68,7 +67,7 @@ class Beta(Prior):
         return _sum_of_logs(self.a - 1, value) + _sum_of_logs(self.b - 1, 1 - value)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Gamma(Prior):
     """For a rate. It adds `shape - 1` events in a time of `rate`."""
@@ -81,7 +80,7 @@ class Gamma(Prior):
         return _sum_of_logs(self.shape - 1, value) - jnp.sum(self.rate * value)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Normal(Prior):
     """For means: normal about `mean`, with the component's covariance over `strength`, which counts as rows."""
@@ -94,7 +93,7 @@ class Normal(Prior):
         return {"mean": shape, "strength": shape[:1]}
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class InverseWishart(Prior):
     """For covariances, with its mode at `scale / (dof + p + 1)`. Here p is d for a matrix and 1 for a variance.

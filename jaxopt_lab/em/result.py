@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxopt_lab.core.arrays import pytree
 from jaxopt_lab.core.result import Result
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class FitResult(Result):
     """A `Result` whose `x` is a dict of parameters and whose `value` is their total log-likelihood, or inertia.

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core import fixed_point
-from jaxopt_lab.core.arrays import PyTree, pick, select, static
+from jaxopt_lab.core.arrays import PyTree, pick, pytree, select, static
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.fixed_point import FixedPointState, Update
 from jaxopt_lab.core.loop import Controls, Loop
 from jaxopt_lab.core.result import Result, Status
@@ -23,7 +24,7 @@ from jaxopt_lab.em.rows import Rows
 from jaxopt_lab.em.terms import Params, Terms
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Request:
     """The arguments of `fit`, checked."""
@@ -100,13 +101,13 @@ def first_state(model: Model, request: Request, sample: Rows, frame: Frame, draw
     return fixed_point.first_state(given)
 
 
-@jax.jit
+@jit_by_type
 def begun(model: Model, request: Request, starts: FixedPointState, controls: Controls) -> Loop:
     notes = blank_notes(model, controls.tol.dtype)
     return jax.vmap(lambda start: fixed_point.begin(start, notes, controls, request.method))(starts)
 
 
-@jax.jit
+@jit_by_type
 def unstarted(model: Model, request: Request, starts: FixedPointState) -> Result:
     """A result of no steps for each start."""
     loops = begun(model, request, starts, dataclasses.replace(request.controls, history_length=0))

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxopt_lab.core import fixed_point
 from jaxopt_lab.core.arrays import PyTree, select, zeros_like
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.fixed_point import FixedPointState
 from jaxopt_lab.core.inputs import is_traced
 from jaxopt_lab.core.loop import Controls, Loop
@@ -128,23 +129,23 @@ def _on_host(going: Callable[[Any], Array], body: Callable[[Any], Any], carry: A
 
 
 _better = jax.jit(better)
-_compiled = jax.jit(lambda function, *args: function(*args), static_argnums=0)
-_returned_params = jax.jit(steps.returned_params)
-_conclusion = jax.jit(steps.conclusion)
+_compiled = jit_by_type(lambda function, *args: function(*args), static_argnums=0)
+_returned_params = jit_by_type(steps.returned_params)
+_conclusion = jit_by_type(steps.conclusion)
 _outcome = jax.jit(jax.vmap(fixed_point.outcome))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit_by_type, static_argnums=2)
 def _summary(model: Model, chunk: Data, schedule: Any) -> Any:
     return steps.surveyed(model.suited_to(chunk), chunk, schedule)[1]
 
 
-@jax.jit
+@jit_by_type
 def _frame(model: Model, parts: Any, request: Request) -> Frame:
     return frame_of(combined(parts), request.terms, model.location)
 
 
-@jax.jit
+@jit_by_type
 def _starts(model: Model, request: Request, sample: Any, frame: Frame) -> FixedPointState:
     draws = seeding.draws(request.key, request.restarts, model.k)
     return lax.map(functools.partial(steps.first_state, model, request, sample, frame), draws)
@@ -165,7 +166,7 @@ def _expect(chunk: Data, model: Model, loops: Loop, frame: Frame, controls: Cont
     return lax.map(if_running, loops)
 
 
-@functools.partial(jax.jit, static_argnums=6)
+@functools.partial(jit_by_type, static_argnums=6)
 def _advance(
     model: Model, loops: Loop, expected: PyTree, frame: Frame, controls: Controls, limits: Array, method: Any
 ) -> Loop:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, epsilon, pick, static
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.em.data import Data, checked_key, known_rows
@@ -186,7 +187,7 @@ def coincide(fingerprints: Array) -> Array:
     return squares < 4 * epsilon(fingerprints.dtype) ** (2 / 3)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jit_by_type, static_argnums=3)
 def _sample(model: Structure, params: Params, key: Array, n: int) -> tuple[Array, Array]:
     label_key, row_key = jax.random.split(key)
     labels = model.sample_labels(params, label_key, n)

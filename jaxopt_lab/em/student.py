@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import pick, ratio, static
+from jaxopt_lab.core.arrays import pick, pytree, ratio, static
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.em import stirling
 from jaxopt_lab.em.frame import Frame
@@ -30,7 +30,7 @@ class _Tails(NamedTuple):
     log_bias: Array  # (k, d + 1): the log of the hidden scale's mean, less the mean of its log
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class StudentT(Gaussian):
     """Heavy-tailed distributions, which outliers hardly move. `covariances` holds their scale matrices.

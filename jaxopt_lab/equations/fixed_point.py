@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core import fixed_point as iteration
-from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, largest, norm, pick, static
+from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, largest, norm, pick, pytree, static
 from jaxopt_lab.core.fixed_point import FixedPointState, Method, Update, units_of
 from jaxopt_lab.core.implicit import Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_args, as_float_tree, require_function, require_same_shapes
@@ -77,7 +77,7 @@ def fixed_point(
     return _solve(_Map(staged, scored, layout), x0, state, controls, Method(bool(accelerate), scored is not None))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _Map:
     """The user's functions on a flat vector."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.arrays import PyTree, pytree
 from jaxopt_lab.core.inputs import as_float_tree, is_traced, require_choice
 from jaxopt_lab.core.loop import Controls, is_solved, non_negative
 from jaxopt_lab.core.result import Result
@@ -26,7 +26,7 @@ from jaxopt_lab.smooth.derivatives import differentiable
 from jaxopt_lab.smooth.objective import Objective
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class LeastSquaresResult(Result):
     """A `Result` whose `value` is half the sum of the squared residuals, or of their losses.

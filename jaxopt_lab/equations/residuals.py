@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, static
+from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pytree, static
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.inputs import as_args, require_function
 from jaxopt_lab.core.schedule import Schedule
@@ -23,7 +23,7 @@ from jaxopt_lab.smooth.bounds import Box
 _MANY_ROWS = 1024
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Residuals:
     function: Staged

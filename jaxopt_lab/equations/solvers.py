@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, static
+from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, pytree, static
 from jaxopt_lab.core.inputs import as_float_tree, require_choice, require_range
 from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.equations.residuals import Residuals
@@ -88,7 +88,7 @@ class ResidualSolver(abc.ABC):
         return self.matrix_free
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class LevenbergMarquardt(ResidualSolver):
     """Gauss-Newton steps, damped towards the gradient as far as the model proves poor:
@@ -137,7 +137,7 @@ class LevenbergMarquardt(ResidualSolver):
         return pick(caution == 0, first, caution * (2 + failures * (failures + 1)))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class GaussNewton(ResidualSolver):
     """The step that minimizes `|r + J step|`, shortened until it lowers the value.
@@ -191,7 +191,7 @@ class _Guarded(ResidualSolver):
         return GaussNewton().after_failure(caution, failures)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class GuardedNewton(_Guarded):
     """What `Newton` means to `root`."""
@@ -200,7 +200,7 @@ class GuardedNewton(_Guarded):
     matrix_free = None
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Broyden(_Guarded):
     """Newton's method for a root, with the Jacobian updated from each step s and the change y of the residuals:

@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, pick
+from jaxopt_lab.core.arrays import PyTree, pick, pytree
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.heuristic import PROGRESS, Heuristic, neighbours
 from jaxopt_lab.heuristics.pool import FIRST_REACH, Pool, Run, adapted, least, typical_size
@@ -20,7 +19,7 @@ class Heat(NamedTuple):
     reach: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class SimulatedAnnealing(Heuristic):
     """Accepts a move that is worse by d with chance `exp(-d / T)`, while the temperature T falls geometrically.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, pick
+from jaxopt_lab.core.arrays import PyTree, pick, pytree
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.heuristic import Heuristic
 from jaxopt_lab.heuristics.pool import Pool, Run, rows
@@ -17,7 +17,7 @@ from jaxopt_lab.heuristics.space import Space
 _BEST_EVERY = 3
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class AntColony(Heuristic):
     """Ants build points choice by choice, led by trails. The trails evaporate, and the best ant renews its own.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, pick, static
+from jaxopt_lab.core.arrays import PyTree, pick, pytree, static
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.heuristics import draws
@@ -21,7 +21,7 @@ from jaxopt_lab.heuristics.space import Space
 _STRANGERS = 8
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class HoneybeeMating(Heuristic):
     """The best point, the queen, mates with drones in flight and lays broods, which workers improve.

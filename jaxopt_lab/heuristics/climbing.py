@@ -3,17 +3,16 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, pick
+from jaxopt_lab.core.arrays import PyTree, pick, pytree
 from jaxopt_lab.heuristics.heuristic import Heuristic, neighbours
 from jaxopt_lab.heuristics.pool import FIRST_REACH, Pool, Run, adapted
 from jaxopt_lab.heuristics.space import Space
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class HillClimbing(Heuristic):
     """Moves to the best of some random neighbours unless it is worse, and starts anew at a local minimum.

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, static
+from jaxopt_lab.core.arrays import PyTree, pytree, static
 from jaxopt_lab.core.inputs import as_args, at_least_single, require_function
 from jaxopt_lab.core.staging import Staged, stage
 from jaxopt_lab.smooth.objective import split_output
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Cost:
     function: Staged

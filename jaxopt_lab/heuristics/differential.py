@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import pick, ratio
+from jaxopt_lab.core.arrays import pick, pytree, ratio
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.heuristic import Heuristic
 from jaxopt_lab.heuristics.pool import Pool, Run, least, rows
@@ -26,7 +25,7 @@ class Habits(NamedTuple):
     tried: Array  # (2, population), by the pending trials
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class DifferentialEvolution(Heuristic):
     """Each member x is challenged by a mix of its entries and those of `x + weight (good - x + a - b)`.
@@ -74,7 +73,7 @@ class DifferentialEvolution(Heuristic):
 
         shares, places = draws.uniform(for_members, (count, _RIVALS + 3)), jnp.arange(count, dtype=np.int32)
         rivals = draws.index(shares[:, 3:], count)
-        good = rivals.at[places, least(rows(members.values, rivals))].get(mode="promise_in_bounds")
+        good = rows(rivals, (places, least(rows(members.values, rivals))))
         a = draws.other_index(shares[:, 0], count, places)
         b = draws.other_index(shares[:, 1], count, a)
         mutant = x + weight * (rows(x, good) - x + rows(x, a) - rows(x, b))

@@ -13,6 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.inputs import read_key
+from jaxopt_lab.core.schedule import current_schedule
+from jaxopt_lab.core.tiles import batch_maximum
 
 Shape = tuple[int, ...]
 
@@ -40,7 +42,11 @@ def _mixed(word: Array) -> Array:
 
 
 def split(key: Array, count: int) -> Array:
-    return as_key(bits(key, (count, 2)))
+    if not current_schedule().whole_loop_kernels:
+        return as_key(bits(key, (count, 2)))
+    # A branch that is always taken keeps XLA from repeating the whole chain of hashes in each use of a key.
+    always = batch_maximum(jax.random.key_data(key)[0] | 1) > 0
+    return as_key(lax.cond(always, lambda: bits(key, (count, 2)), lambda: jnp.zeros((count, 2), np.uint32)))
 
 
 def uniform(key: Array, shape: Shape = ()) -> Array:

@@ -27,3 +27,8 @@ def unfolded(region: Region, x: Array) -> Array:
     above, below = x - region.lower, region.upper - x
     near_upper = pick(below < margin, region.upper + margin - 2 * jnp.sqrt(margin) * jnp.sqrt(below), x)
     return pick(above < margin, region.lower - margin + 2 * jnp.sqrt(margin) * jnp.sqrt(above), near_upper)
+
+
+def overshoot(region: Region, u: Array) -> Array:
+    """How far each entry lies beyond the place where the map turns back."""
+    return jnp.maximum(jnp.maximum(region.lower - u, u - region.upper) - _MARGIN * region.width, 0)

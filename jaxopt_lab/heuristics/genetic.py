@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, pick, select
+from jaxopt_lab.core.arrays import PyTree, pick, pytree, select
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.heuristic import Heuristic
 from jaxopt_lab.heuristics.pool import Pool, Run, rows
 from jaxopt_lab.heuristics.space import Space
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class GeneticAlgorithm(Heuristic):
     """Each member breeds with the winner of a tournament of two, and its child replaces it unless the child is worse.

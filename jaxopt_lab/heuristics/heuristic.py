@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, pick, select, static
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import as_float, as_float_tree, is_traced, require_count, require_range
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.heuristics import draws
@@ -211,22 +212,22 @@ def _checked(state: Any) -> SearchState:
 _region = jax.jit(Region.around)
 
 
-@jax.jit
+@jit_by_type
 def _first_state(solver: Heuristic, space: Space, x0: PyTree, words: Array) -> SearchState:
     return solver.first_state(space, x0, words, jnp.result_type(float))
 
 
-@jax.jit
+@jit_by_type
 def _ask(solver: Heuristic, state: SearchState) -> PyTree:
     return solver.population(state)[1]
 
 
-@jax.jit
+@jit_by_type
 def _tell(solver: Heuristic, state: SearchState, values: Array) -> SearchState:
     return solver.told(state, solver.population(state)[0], values.reshape(-1))[0]
 
 
-@jax.jit
+@jit_by_type
 def _step(solver: Heuristic, cost: Cost, state: SearchState) -> tuple[SearchState, SearchInfo]:
     view = solver.view(state.space)
     state, aux, count = revalued(cost, view, solver.count(view), state)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, epsilon, pick, static
+from jaxopt_lab.core.arrays import PyTree, epsilon, pick, pytree, static
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_float_tree, require_count
 from jaxopt_lab.core.result import Result, Status
@@ -22,7 +22,7 @@ from jaxopt_lab.heuristics.region import Region
 from jaxopt_lab.smooth.bounds import Box
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class MultiStart:
     """Runs a local solver from many starts as one batch, in `minimize`, `maximize` or `least_squares`.

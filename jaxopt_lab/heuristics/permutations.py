@@ -9,14 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import UNCHECKED, pick, static
+from jaxopt_lab.core.arrays import UNCHECKED, pick, pytree, static
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.region import Region
 from jaxopt_lab.heuristics.space import Space
+from jaxopt_lab.linear.dense import row_sums
+
+# Up to this size, ranking by comparing all pairs beats a sort.
+_MAX_COMPARED = 128
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Permutations(Space):
     """The orderings of 0 to `n - 1`, as int32. Its moves suit both assignments and routes.
@@ -100,7 +104,11 @@ def at(array: Array, *indices: Any) -> Array:
 
 
 def shuffled(key: Array, n: int) -> Array:
-    return jnp.argsort(draws.bits(key, (n,))).astype(np.int32)
+    words = draws.bits(key, (n,))
+    if n > _MAX_COMPARED:
+        return jnp.argsort(words).astype(np.int32)
+    # The hash gives no word twice.
+    return row_sums(words < words[:, None]).astype(np.int32)
 
 
 def inverse(order: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import UNCHECKED, PyTree, pick
+from jaxopt_lab.linear.dense import row_sums
 
 # The share of moves that succeed when their length is right.
 _GOOD_SHARE = 0.15
@@ -60,10 +61,9 @@ def select_rows(where: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: pick(where.reshape(-1, *[1] * (a.ndim - 1)), a, b), if_true, if_false)
 
 
-def ranks(values: Array, among: Array) -> Array:
-    """How many of `among` are below each value, where an equal one counts a half and the value itself not at all."""
-    below, reached = among[:, None] < values, among[:, None] <= values
-    return (jnp.sum(below.astype(np.float32) + reached, axis=0) - 1) / 2
+def count_below(values: Array, among: Array) -> Array:
+    """How many of `among` are below each value, where an equal one counts a half."""
+    return row_sums((among < values[:, None]).astype(np.float32) + (among <= values[:, None])) / 2
 
 
 def typical_size(differences: Array) -> Array:

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, pick, ratio, static
+from jaxopt_lab.core.arrays import Layout, PyTree, pick, pytree, ratio, static
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.space import Space
+from jaxopt_lab.linear.dense import row_sums
 from jaxopt_lab.smooth.bounds import Box
 
 # The shares of moves that hop far along one axis, and that keep to one axis at all.
@@ -18,7 +18,7 @@ _HOPS, _ALONG_AXES = 0.2, 0.4
 _SHORTEST_HOP = 0.02
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Region(Space):
     lower: Array
@@ -75,7 +75,7 @@ class Region(Space):
         return jnp.clip(pick(jnp.isfinite(x), x, self.corner), self.lower, self.upper)
 
     def distance(self, x: Array, y: Array) -> Array:
-        return jnp.mean(jnp.abs(x - y) * ratio(1, self.width)).astype(np.float32)
+        return row_sums(jnp.abs(x - y) * ratio(1, self.width)).astype(np.float32) / self.size
 
     def decode(self, x: Array) -> PyTree:
         return self.layout.unflatten(x) if self.layout else self.origin.from_vector(x)

@@ -1,6 +1,7 @@
 """A heuristic's whole run, under the one driver."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,18 +10,20 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, pick, select, zeros_like
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import constant, failing_loudly
 from jaxopt_lab.core.inputs import as_array, is_traced, restored
 from jaxopt_lab.core.loop import Controls, Loop, Report, advancing, as_limit, first_failure, non_negative, repeat
 from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.core.staging import byte_size
-from jaxopt_lab.core.tiles import run_tiled, tile_size
+from jaxopt_lab.core.tiles import run_tiled, tile_size, tiled
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.cost import Cost
 from jaxopt_lab.heuristics.heuristic import Heuristic, SearchState
 from jaxopt_lab.heuristics.pool import rows
 from jaxopt_lab.heuristics.revaluing import num_revalued, revalued
 from jaxopt_lab.heuristics.space import Space
+from jaxopt_lab.linear.dense import row_sums
 
 
 class _Goal(NamedTuple):
@@ -90,14 +93,19 @@ def judged(status: Array, value: Array, target: Array) -> Array:
 
 class _Problem(NamedTuple):
     solver: Heuristic
-    cost: Cost
-    state: SearchState
-    aux: PyTree
+    space: Space
     goal: _Goal
     controls: Controls
 
 
-@jax.jit
+class _Carry(NamedTuple):
+    state: SearchState  # without its space
+    aux: PyTree
+    settled: PyTree
+    points: PyTree
+
+
+@jit_by_type
 def _solve(
     solver: Heuristic, space: Space, cost: Cost, x0: PyTree, words: Array, state: Any, goal: _Goal, controls: Controls
 ) -> Result:
@@ -107,10 +115,11 @@ def _solve(
     if state is not None:
         start = restored(state, start._replace(space=None))._replace(space=space)
         start, aux, opening = revalued(cost, solver.view(space), solver.count(space), start)
+    carry = _Carry(_without_space(start), aux, *solver.population(start))
     temporaries = solver.count(space) * cost.function.program.temporary_bytes
-    tile = tile_size(4 * byte_size(_without_space(start)) + temporaries, controls.schedule)
-    problem = _Problem(solver, cost, start, aux, goal, controls)
-    result = run_tiled(lambda problem: _run(problem, opening), problem, tile, controls.schedule)
+    tile = tile_size(4 * byte_size(carry) + temporaries, controls.schedule)
+    operands = (_Problem(solver, space, goal, controls), cost, carry)
+    result = tiled(functools.partial(_run, opening, tile), tile)(operands)
 
     failure = first_failure(
         (~space.is_proper, Status.INFEASIBLE),
@@ -128,28 +137,40 @@ def _solve(
     return dataclasses.replace(result, x=x, value=value, status=status, aux=aux, history=history, state=state)
 
 
-def _run(problem: _Problem, opening: int) -> Result:
+def _run(opening: int, tile: int, operands: tuple[_Problem, Cost, _Carry]) -> Result:
     """`opening` counts the evaluations of a resumed state. Without any, the first population is step 0."""
-    solver, cost, start, aux, goal, controls = problem
-    view = solver.view(start.space)
+    problem, cost, first = operands
+    controls = problem.controls
 
-    def report(state: SearchState, settled: PyTree, steps: Any, evaluations: int) -> Report:
-        spread = jnp.mean(jax.vmap(view.distance, (0, None))(settled, view.encode(state.x)))
-        done = (state.value <= goal.target) | ((goal.spread > 0) & (spread <= goal.spread) & (steps > 0))
-        ending, never = first_failure((done, Status.COMPLETED)), jnp.array(False)
-        return Report(state.x, state.value, spread, steps, ~never, never, never, ending, evaluations)
+    def trip(loop: Loop) -> Loop:
+        operands, learn = (problem, loop, *cost(loop.carry.points)), functools.partial(_learn, bool(opening))
+        # A history would be copied in and out of a kernel at each step.
+        return learn(operands) if controls.watched else run_tiled(learn, operands, tile, controls.schedule)
 
-    def trip(carry: tuple[SearchState, PyTree], _: Array) -> tuple[tuple[SearchState, PyTree], Report]:
-        state = carry[0]._replace(space=start.space)
-        settled, points = solver.population(state)
-        values, auxes = cost(points)
-        new, is_new, leader = solver.told(state, settled, values)
-        steps = (bool(opening) | (state.run.age > 0) | (state.run.restarts > 0)).astype(np.int32)
-        aux = select(is_new, rows(auxes, leader), carry[1])
-        return (_without_space(new), aux), report(new, settled, steps, len(values))
-
-    loop = Loop.of((_without_space(start), aux), controls, start.x, start.value)
+    loop = Loop.of(first, controls, first.state.x, first.state.value)
     if opening:
-        loop = advancing(lambda carry, _: (carry, report(start, start.pending, np.int32(0), opening)), controls)(loop)
-    loop = repeat(advancing(trip, controls), Loop.running, loop, controls.schedule.trips_per_test)
-    return dataclasses.replace(loop.result(), state=loop.carry[0], aux=loop.carry[1])
+        loop = advancing(lambda *_: (first, _report(problem, first, np.int32(0), opening)), controls)(loop)
+    loop = repeat(trip, Loop.running, loop, controls.schedule.trips_per_test)
+    return dataclasses.replace(loop.result(), state=loop.carry.state, aux=loop.carry.aux)
+
+
+def _learn(resumed: bool, operands: tuple[_Problem, Loop, Array, PyTree]) -> Loop:
+    """All of a step but the user's function, which may not suit a kernel."""
+    problem, loop, values, auxes = operands
+
+    def trip(carry: _Carry, _: Array) -> tuple[_Carry, Report]:
+        run = carry.state.run
+        state, is_new, leader = problem.solver.told(carry.state._replace(space=problem.space), carry.settled, values)
+        told = carry._replace(state=_without_space(state), aux=select(is_new, rows(auxes, leader), carry.aux))
+        report = _report(problem, told, (resumed | (run.age > 0) | (run.restarts > 0)).astype(np.int32), len(values))
+        return _Carry(told.state, told.aux, *problem.solver.population(state)), report
+
+    return advancing(trip, problem.controls)(loop)
+
+
+def _report(problem: _Problem, carry: _Carry, steps: Any, evaluations: int) -> Report:
+    view, goal, (x, value) = problem.solver.view(problem.space), problem.goal, carry.state[:2]
+    spread = row_sums(jax.vmap(view.distance, (0, None))(carry.settled, view.encode(x))) / problem.solver.count(view)
+    done = (value <= goal.target) | ((goal.spread > 0) & (spread <= goal.spread) & (steps > 0))
+    ending, never = first_failure((done, Status.COMPLETED)), jnp.array(False)
+    return Report(x, value, spread, steps, ~never, never, never, ending, evaluations)

@@ -11,7 +11,9 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree
 from jaxopt_lab.core.inputs import as_array, is_number_list, require_same_shapes
+from jaxopt_lab.core.staging import stage
 from jaxopt_lab.heuristics import draws
+from jaxopt_lab.linear.dense import row_sums
 
 
 class Space(abc.ABC):
@@ -58,7 +60,8 @@ class Space(abc.ABC):
 
     def distance(self, x: PyTree, y: PyTree) -> Array:
         """From 0 for one point to about 1 for two that have nothing in common."""
-        return jnp.mean(self.traits(x) != self.traits(y), dtype=np.float32)
+        different = self.traits(x) != self.traits(y)
+        return row_sums(different) / len(different)
 
     def decode(self, x: PyTree) -> PyTree:
         """A point as the user sees it."""
@@ -70,7 +73,7 @@ class Space(abc.ABC):
     @property
     def like(self) -> PyTree:
         """The shapes and dtypes of a point as the user sees it."""
-        return _some_point.eval_shape(self)
+        return stage(_some_point, (), (self,), precise=False).program.output
 
     @property
     def size(self) -> int:
@@ -110,8 +113,7 @@ class Space(abc.ABC):
         return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), x0, like)
 
 
-@jax.jit
-def _some_point(space: Space) -> PyTree:
+def _some_point(_: tuple[()], space: Space) -> PyTree:
     return space.decode(space.sample(draws.as_key(jnp.zeros(2, np.uint32))))
 
 

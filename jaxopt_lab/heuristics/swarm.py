@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import pick
+from jaxopt_lab.core.arrays import pick, pytree
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.heuristic import Heuristic
 from jaxopt_lab.heuristics.pool import Pool, Run, least, rows
@@ -17,7 +16,7 @@ from jaxopt_lab.heuristics.region import Region
 _INFORMANTS = np.arange(-2, 3)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class PSO(Heuristic):
     """Each particle is drawn to its own best point p, and to the best g of five neighbours on a ring.

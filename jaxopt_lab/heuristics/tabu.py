@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, pick
+from jaxopt_lab.core.arrays import PyTree, pick, pytree
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.heuristic import Heuristic, neighbours
 from jaxopt_lab.heuristics.pool import FIRST_REACH, Pool, Run, least, rows
 from jaxopt_lab.heuristics.space import Space
+from jaxopt_lab.linear.dense import row_sums
 
 
 class Taboos(NamedTuple):
@@ -20,7 +21,7 @@ class Taboos(NamedTuple):
     until: Array  # the age at which it may be that again
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class TabuSearch(Heuristic):
     """Always moves to the best of some random neighbours, but not to one that undoes a recent change.
@@ -60,7 +61,7 @@ class TabuSearch(Heuristic):
         now, then = space.traits(rows(run.members.points, 0)), jax.vmap(space.traits)(tried.points)
         changed = then != now
         undone = changed & (then == run.memory.left) & (run.age < run.memory.until)
-        votes = jnp.sum(2 * undone.astype(np.int32) - changed, axis=1)
+        votes = row_sums(2 * undone.astype(np.int32) - changed)
         allowed = pick((votes < 0) | (tried.values < run.record), tried.values, np.inf)
         choice = least(allowed)
         moving = (rows(allowed, choice) < np.inf) | (run.members.values[0] == np.inf)

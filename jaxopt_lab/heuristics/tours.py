@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import pick
+from jaxopt_lab.core.arrays import pick, pytree
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.permutations import at, built, completed, inverse, shuffled
 from jaxopt_lab.heuristics.shortening import Atlas, Exchange, Tour, shortened
@@ -21,7 +21,7 @@ from jaxopt_lab.heuristics.space import Space
 _NEAREST = 8
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Tours(Space):
     atlas: Atlas

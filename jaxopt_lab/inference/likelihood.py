@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, pick
+from jaxopt_lab.core.arrays import Layout, PyTree, pick, pytree
 from jaxopt_lab.core.dataset import as_dataset
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_args, as_float_tree, require_choice, require_function
@@ -30,7 +30,7 @@ from jaxopt_lab.smooth.searching import MAX_DENSE_SIZE
 _FORMS = ("observed", "outer-product", "sandwich", None)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class LikelihoodResult(Result):
     """A `Result` whose `value` is the total log-likelihood.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree
+from jaxopt_lab.core.arrays import Layout, PyTree, pytree
 from jaxopt_lab.core.dataset import sum_over_batches
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule, current_schedule
@@ -20,7 +20,7 @@ from jaxopt_lab.smooth.objective import Objective, Point
 from jaxopt_lab.smooth.searching import LineSearchSolver, Proposal, require_dense_size
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class LogLikelihood:
     log_prob: Callable[..., Array]
@@ -52,7 +52,7 @@ class LogLikelihood:
         return value.reshape(())
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class BHHH(LineSearchSolver):
     """For `jl.maximum_likelihood`: Newton's method with the outer product of the scores in place of the Hessian.

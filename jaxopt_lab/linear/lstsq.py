@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, irregular, largest
+from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, irregular, largest, pytree
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import (
     as_float,
@@ -33,7 +33,7 @@ _SMALL_ENTRIES, _SMALL_COLUMNS = 2**20, 512
 _MAX_REFINEMENTS = 60
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class LstsqResult(Result):
     """A `Result` with the `rank` of the weighted matrix, to which a ridge adds. It is None in a matrix-free solve."""

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, static
+from jaxopt_lab.core.arrays import Layout, PyTree, pytree, static
 from jaxopt_lab.core.inputs import as_float_tree, require_same_shapes
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.staging import Staged, stage
 from jaxopt_lab.linear.sparse import SparseMatrix, as_matrix
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Operator:
     """A linear map on flat vectors."""

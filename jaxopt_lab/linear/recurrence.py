@@ -6,12 +6,11 @@ Vectors lie along axis 0. A second axis, if there is one, holds independent syst
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, epsilon, is_finite, largest, pick, ratio, select, static
+from jaxopt_lab.core.arrays import PyTree, epsilon, is_finite, largest, pick, pytree, ratio, select, static
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure, repeat
 from jaxopt_lab.core.precision import einsum
@@ -41,7 +40,7 @@ class Iterate(NamedTuple):
 Loop = tuple[Iterate, Array, Array]  # with the count of steps, and whether to go on
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Variant:
     conjugate: bool = static(True)  # False forgets the last direction, which is steepest descent

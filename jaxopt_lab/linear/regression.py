@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import epsilon, largest, pick, ratio, static
+from jaxopt_lab.core.arrays import epsilon, largest, pick, pytree, ratio, static
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, differentiated_as, with_derivatives
 from jaxopt_lab.core.loop import Controls
 from jaxopt_lab.core.precision import matmul
@@ -22,7 +22,7 @@ from jaxopt_lab.linear.recurrence import CGState, blank_state
 from jaxopt_lab.linear.sparse import SparseMatrix
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Design:
     """All of the problem but its right-hand side."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import UNCHECKED, static
+from jaxopt_lab.core.arrays import UNCHECKED, pytree, static
 from jaxopt_lab.core.entries import Entries, is_sparse, read_entries
 from jaxopt_lab.core.inputs import as_array, as_float, is_traced, require_finite
 
@@ -21,7 +21,7 @@ _LONGEST_RUN = 16
 _MAX_STORED = 2**31 - 1
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class SparseMatrix:
     """What `as_operator` returns: a pytree with `@`, `shape`, `dtype` and `with_values`.

@@ -2,18 +2,17 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import largest, pick, ratio, static
+from jaxopt_lab.core.arrays import largest, pick, pytree, ratio, static
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.smooth.objective import Objective, Point
 from jaxopt_lab.smooth.searching import LineSearchSolver, Move, Proposal, first_scale, require_dense_size
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class BFGS(LineSearchSolver):
     """Quasi-Newton descent with a dense estimate H of the inverse Hessian, for up to 10,000 variables.

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.arrays import PyTree, pytree
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.staging import Staged, hold_functions, stage
 from jaxopt_lab.smooth.objective import Objective
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Composite:
     """The function `f(x, *args) = loss(model(x, *args), *args)`, with its parts kept apart for `gauss_newton=True`.

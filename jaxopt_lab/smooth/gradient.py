@@ -6,9 +6,9 @@ Each `learning_rate` is a number, or a function of the count of earlier steps su
 import dataclasses
 from typing import Any
 
-import jax
 import optax
 
+from jaxopt_lab.core.arrays import pytree
 from jaxopt_lab.core.inputs import require_range
 from jaxopt_lab.core.loop import non_negative
 from jaxopt_lab.core.staging import hold_functions
@@ -39,7 +39,7 @@ class _GradientRule(Rule):
         return self
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class GradientDescent(_GradientRule):
     """Steps against the gradient. With no `learning_rate`, a line search finds each step's.
@@ -66,7 +66,7 @@ class GradientDescent(_GradientRule):
         return optax.sgd(self.learning_rate)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Momentum(_GradientRule):
     """The heavy-ball method.
@@ -90,7 +90,7 @@ class Momentum(_GradientRule):
         return optax.sgd(self.learning_rate, self.momentum)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Nesterov(Momentum):
     """Momentum with the gradient taken ahead. Here x is that point ahead.
@@ -112,7 +112,7 @@ class Nesterov(Momentum):
         return optax.sgd(self.learning_rate, self.momentum, nesterov=True)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class AdaGrad(_GradientRule):
     """Each variable's rate falls with the sum of its squared gradients, which starts at `initial_accumulator_value`.
@@ -137,7 +137,7 @@ class AdaGrad(_GradientRule):
         return optax.adagrad(self.learning_rate, self.initial_accumulator_value, self.eps)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class AdaDelta(_GradientRule):
     """Steps take their size from earlier steps, so the rate can stay at 1. A complex number is two variables.
@@ -166,7 +166,7 @@ class AdaDelta(_GradientRule):
         return optax.contrib.split_real_and_imaginary(optax.adadelta(self.learning_rate, self.rho, self.eps))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class RMSprop(_GradientRule):
     """Divides by a running root mean square, with `eps` inside the root. At a fixed rate it hovers near a minimum.
@@ -192,7 +192,7 @@ class RMSprop(_GradientRule):
         return optax.rmsprop(self.learning_rate, self.decay, self.eps)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Adam(_GradientRule):
     """Momentum divided by a running root mean square, both corrected for their start at zero.
@@ -220,7 +220,7 @@ class Adam(_GradientRule):
         return optax.adam(self.learning_rate, self.b1, self.b2, self.eps, _TINY)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Nadam(Adam):
     """Adam with Nesterov's momentum. With m and v as in `Adam`,

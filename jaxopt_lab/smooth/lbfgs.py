@@ -3,11 +3,10 @@
 import dataclasses
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import largest, pick, ratio, static
+from jaxopt_lab.core.arrays import largest, pick, pytree, ratio, static
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
@@ -28,7 +27,7 @@ class LBFGSMemory(NamedTuple):
     slot: Array  # where the next pair goes
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class LBFGS(LineSearchSolver):
     """BFGS from the last few steps only. Time and memory are linear in the number of variables.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxopt_lab.core.arrays import Layout, PyTree, pick, static
+from jaxopt_lab.core.arrays import Layout, PyTree, pick, pytree, static
 from jaxopt_lab.core.compiling import jit_by_size
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_float_tree, restored
@@ -55,7 +55,7 @@ def optimize(
     return _solve(driven, objective, box, x0, state, controls, gtol is not None, tiny=tiny)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _Strider:
     """A solver as two staged functions, since a schedule or an optax optimizer may close over traced values."""

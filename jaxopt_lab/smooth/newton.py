@@ -2,11 +2,10 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import is_finite, largest, norm, pick, static
+from jaxopt_lab.core.arrays import is_finite, largest, norm, pick, pytree, static
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import when
@@ -17,7 +16,7 @@ from jaxopt_lab.smooth.searching import LineSearchSolver, Proposal, first_scale,
 from jaxopt_lab.smooth.sweep import first_radius
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Newton(LineSearchSolver):
     """Newton's method with a line search, on the exact Hessian, for up to 10,000 variables.

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, norm, pick, ratio, static
+from jaxopt_lab.core.arrays import PyTree, norm, pick, pytree, ratio, static
 from jaxopt_lab.core.inputs import require_count, require_range
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import when
@@ -19,7 +18,7 @@ from jaxopt_lab.smooth.region import Region, first_region, resized, restart_regi
 from jaxopt_lab.smooth.searching import LineSearchSolver, Move, Proposal
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class NewtonCG(LineSearchSolver):
     """Line searches along Newton steps found by CG. No matrix is formed, so memory is linear in the variables.
@@ -87,7 +86,7 @@ class NewtonCG(LineSearchSolver):
         return restart_region(memory, diagonal, due)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class TrustRegion(NewtonCG):
     """Newton-CG inside a radius, following negative curvature to the boundary.

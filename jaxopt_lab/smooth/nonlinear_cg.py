@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import largest, pick, ratio, select, static
+from jaxopt_lab.core.arrays import largest, pick, pytree, ratio, select, static
 from jaxopt_lab.core.inputs import require_choice, require_count, require_range
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.smooth.line_search import Acceptance, quantized
@@ -46,7 +46,7 @@ class ConjugateMemory(NamedTuple):
     age: Array  # steps since the last forced restart
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class NonlinearCG(LineSearchSolver):
     """Line searches along `d <- -g + beta d`, with two vectors of memory.

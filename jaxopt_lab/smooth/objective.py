@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, static, zeros_like
+from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, pytree, static, zeros_like
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.inputs import as_args, require_function
 from jaxopt_lab.core.schedule import Schedule, current_schedule
@@ -26,7 +26,7 @@ class Point(NamedTuple):
     aux: PyTree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Objective:
     function: Staged

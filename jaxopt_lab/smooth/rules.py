@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, cast_like, is_finite, pick, zeros_like
+from jaxopt_lab.core.arrays import PyTree, cast_like, is_finite, pick, pytree, zeros_like
 from jaxopt_lab.core.inputs import at_least_single
 from jaxopt_lab.core.staging import hold_functions
 from jaxopt_lab.smooth.bounds import Box
@@ -88,7 +88,7 @@ class Rule(Solver):
         return SmoothState(new.x, RuleMemory(moments, remainders)), old, info
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class OptaxRule(Rule):
     """Any optax optimizer, as a solver."""
@@ -103,7 +103,7 @@ class OptaxRule(Rule):
         return optax.GradientTransformationExtraArgs(self.begin, self.apply)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _PlainOptaxRule(OptaxRule):
     """One whose `update` takes no extra arguments."""

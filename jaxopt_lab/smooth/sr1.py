@@ -4,11 +4,10 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import largest, norm, pick, ratio
+from jaxopt_lab.core.arrays import largest, norm, pick, pytree, ratio
 from jaxopt_lab.core.inputs import require_range
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
@@ -26,7 +25,7 @@ class SR1Memory(NamedTuple):
     region: Region
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class SR1(LineSearchSolver):
     """A trust region on a dense estimate B of the Hessian, which may be indefinite. For up to 10,000 variables.

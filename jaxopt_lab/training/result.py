@@ -3,10 +3,9 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.arrays import PyTree, pytree
 from jaxopt_lab.core.result import History, Result
 
 
@@ -24,7 +23,7 @@ class TrainState(NamedTuple):
     best: tuple[PyTree, PyTree] | None  # `x` and `model_state` then, if the run may stop early on validation data
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class TrainHistory(History):
     """One entry for each epoch of the call, and NaN for those that did not run.
@@ -37,7 +36,7 @@ class TrainHistory(History):
     validation_aux: PyTree = None
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainResult(Result):
     """A `Result` whose `value` and `aux` are means over the training data at `x`.

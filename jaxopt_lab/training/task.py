@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, cast_like, static
+from jaxopt_lab.core.arrays import PyTree, cast_like, pytree, static
 from jaxopt_lab.core.dataset import num_rows, sum_over_batches
 from jaxopt_lab.core.inputs import accepts, at_least_single, require_same_shapes
 from jaxopt_lab.smooth.bounds import Box
@@ -39,7 +39,7 @@ class Totals(NamedTuple):
         return jax.tree.map(lambda total: total / self.rows, (self.value, self.aux))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Task:
     loss: Callable[..., Any]
