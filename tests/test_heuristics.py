@@ -180,15 +180,12 @@ def test_small_knapsacks_and_assignments_are_solved_exactly(solver):
         rng, key = np.random.default_rng(seed), jax.random.key(seed)
         weight, prices = rng.integers(10, 100, 16), rng.integers(0, 100, (8, 8))
         worth, room = weight + rng.integers(0, 30, 16), int(weight.sum()) // 2
-        best = jl.search(packed, jl.Bits(16), solver, args=(worth, weight, room), key=key, max_evals=30_000)
-        assert (
-            best.x @ weight <= room
-            and best.x @ worth == -best.value == (subsets @ worth)[subsets @ weight <= room].max()
-        )
-        best = jl.search(assigned, jl.Permutations(8), solver, args=prices, key=key, max_evals=20_000)
-        assert (
-            sorted(best.x.tolist()) == list(range(8)) and best.value == prices[np.arange(8), orders].sum(axis=1).min()
-        )
+        most = (subsets @ worth)[subsets @ weight <= room].max()
+        best = jl.search(packed, jl.Bits(16), solver, args=(worth, weight, room), key=key, target=-most).check()
+        assert best.x @ weight <= room and best.x @ worth == -best.value == most
+        least = prices[np.arange(8), orders].sum(axis=1).min()
+        best = jl.search(assigned, jl.Permutations(8), solver, args=prices, key=key, target=least).check()
+        assert sorted(best.x.tolist()) == list(range(8)) and assigned(best.x, prices) == best.value == least
 
 
 @each(ALL, 0)

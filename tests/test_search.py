@@ -227,6 +227,14 @@ def test_cmaes_without_bounds_and_in_its_diagonal_form(x64):
     assert large.check().state.run.memory.factor.shape == (250,)
 
 
+@pytest.mark.thorough
+def test_cmaes_holds_on_to_a_small_region_where_the_function_is_finite():
+    def f(x):
+        return jnp.where(x @ x < 1, jnp.sum((x - 0.2) ** 2), jnp.nan)
+
+    assert_close(jl.minimize(f, np.full(4, 0.45), jl.CMAES(), bounds=(-50, 50), key=KEY).x, np.full(4, 0.2), atol=1e-4)
+
+
 def wells(x, centre):
     return jnp.sum((x - centre) ** 2 / 20 - jnp.cos(x - centre))
 
@@ -267,5 +275,5 @@ def test_many_starts_of_a_fit_and_of_a_constrained_maximum(x64):
 @pytest.mark.thorough
 def test_a_start_that_is_nan_loses_and_a_lower_unfinished_run_wins():
     assert_close(in_box(jl.MultiStart(), lambda x: (jnp.sqrt(x - 0.5) - 0.5) ** 2).check().x, 0.75, rtol=1e-4)
-    cut = in_box(jl.MultiStart(), lambda x: jnp.minimum(x**2, 50 * (x - 0.7) ** 4 - 1), max_steps=2)
+    cut = in_box(jl.MultiStart(), lambda x: jnp.minimum(x**2, 50 * (x - 0.7) ** 2 - 1), max_steps=0)
     assert cut.status == jl.Status.MAX_STEPS and cut.value < -0.9

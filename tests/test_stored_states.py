@@ -112,3 +112,29 @@ def test_states_of_the_exact_methods_resume_from_a_pickle_or_a_dict(name, x64):
     for stored in (state, as_dict):
         assert_trees_close(run(state=stored, max_steps=0).state, state, rtol=1e-12)
         assert_close(run(state=stored).check().value, value, rtol=1e-9)
+
+
+def bowl(x):
+    return ((x - 2) ** 2).sum()
+
+
+def in_box(solver):
+    return lambda **options: jl.minimize(lambda p: bowl(p["a"]), {"a": [0, 1]}, solver, bounds=(-3, 3), **options)
+
+
+BOX_SOLVERS = "CMAES DifferentialEvolution PSO SimulatedAnnealing HillClimbing GeneticAlgorithm HoneybeeMating"
+SEARCHES = {name: in_box(getattr(jl, name)()) for name in BOX_SOLVERS.split()} | {
+    "TabuSearch": lambda **options: jl.search(bowl, jl.Integers(0, 9, 3), jl.TabuSearch(), **options),
+    "AntColony": lambda **options: jl.search(lambda x: bowl(x[:1]), jl.Permutations(4), jl.AntColony(), **options),
+    "bits": lambda **options: jl.search(lambda x: bowl(x + 1), jl.Bits(9), **options),
+    "tsp": lambda **options: jl.tsp(1 - np.roll(np.eye(7), 1, axis=1), **options),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", SEARCHES)
+def test_states_of_searches_resume(name, x64):
+    """Each was stored after two steps."""
+    state = pickle.loads((Path(__file__).parent / "stored" / "format-1-searches.pickle").read_bytes())[name]
+    assert_trees_close(SEARCHES[name](state=state, max_steps=0).state[:5], state[:5], rtol=1e-12)
+    assert SEARCHES[name](state=state, target=1e-9).check().value <= 1e-9

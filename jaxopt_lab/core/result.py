@@ -37,8 +37,12 @@ class Status(enum.IntEnum):
 
 _MESSAGES = {
     Status.CONVERGED: "The optimality test passed at x.",
-    Status.COMPLETED: "The run ended as asked, and nothing was tested. Only a solve with tol above 0 tests its answer.",
-    Status.MAX_STEPS: "The step limit came before the tolerance. Raise max_steps, or resume from state.",
+    Status.COMPLETED: (
+        "The run ended as asked, and nothing was tested. Training, heuristics and solves with tol=0 claim no optimum."
+    ),
+    Status.MAX_STEPS: (
+        "The step limit came before the tolerance or target. Raise max_steps (or max_evals), or resume from state."
+    ),
     Status.STALLED: (
         "No further progress was possible before the tolerance was met. Loosen tol or use float64, "
         "and check that the problem is smooth and its derivatives are right."

@@ -3,7 +3,6 @@
 XLA gives that product one core. It is the costliest operation in the gradient of any linear model on many rows.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxopt_lab.core.arrays import PyTree
 from jaxopt_lab.core.precision import matmul
+from jaxopt_lab.core.products import with_products
 from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.core.staging import Program, byte_size, hoisted
+from jaxopt_lab.core.staging import byte_size
 from jaxopt_lab.core.tiles import axes_of, with_batching
 
 _BLOCKS = 16
@@ -26,23 +25,11 @@ _TALL = 32
 
 def with_shared_products(f: Callable[[PyTree], PyTree], x: PyTree, schedule: Schedule) -> PyTree:
     """`f(x)`, with its tall products shared. It has no reverse-mode derivative."""
-    staged = hoisted(f, x)
-    program = Program(_rewritten(staged.program.jaxpr, schedule), staged.program.output)
-    return dataclasses.replace(staged, program=program)(x)
+    return with_products(functools.partial(_shared, schedule), f, x)
 
 
-def _rewritten(item: Any, schedule: Schedule) -> Any:
-    if isinstance(item, Jaxpr):
-        return item.replace(eqns=[_rewritten_equation(equation, schedule) for equation in item.eqns])
-    if isinstance(item, ClosedJaxpr):
-        return item.replace(jaxpr=_rewritten(item.jaxpr, schedule))
-    return tuple(_rewritten(part, schedule) for part in item) if type(item) is tuple else item
-
-
-def _rewritten_equation(equation: Any, schedule: Schedule) -> Any:
-    if equation.primitive.name in ("jit", "cond"):
-        return equation.replace(params={name: _rewritten(value, schedule) for name, value in equation.params.items()})
-    if equation.primitive.name != "dot_general" or equation.params["dimension_numbers"] != (((0,), (0,)), ((), ())):
+def _shared(schedule: Schedule, equation: Any) -> Any:
+    if equation.params["dimension_numbers"] != (((0,), (0,)), ((), ())):
         return equation
     operands = sorted(equation.invars, key=lambda var: var.aval.ndim)
     vector, matrix = (var.aval for var in operands)

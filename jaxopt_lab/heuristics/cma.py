@@ -27,11 +27,11 @@ from jaxopt_lab.linear.dense import outer_sum, row_sums
 _MAX_FULL_SIZE = 200
 # Runs take these plans in turn: the generation as a multiple of the default one, the share of its shift that the mean
 # takes, and a push on the scale to shrink. A mean that lags averages over generations, and so over local minima.
-_PLANS = ((1, 1, 0), (16, 0.35, 0.1), (1, 1, 0), (4, 1, 0), (64, 0.5, 0.05))
+_PLANS = ((1, 1, 0), (5, 0.6, 0.05), (20, 0.4, 0.1), (1, 1, 0), (64, 0.5, 0.05))
 # Deviations as shares of the width: at the start, at most, and once a run has plainly chosen its valley.
-_FIRST, _WIDEST, _LOCAL = 0.25, 0.3, 3e-3
+_FIRST, _WIDEST, _LOCAL = 0.25, 0.3, 2e-4
 # The price of a deviation beyond the box, as a share of the values' spread. It fades below the second figure.
-_TRESPASS, _FADING = 0.1, 0.05
+_TRESPASS, _FADING = 0.3, 0.01
 
 
 class Cloud(NamedTuple):
@@ -97,7 +97,7 @@ class CMAES(Heuristic):
     needs_bounds = False
 
     def default_population(self, space: Any) -> int:
-        return 4 * int(np.ceil((4.1 + 3 * np.log(space.size)) / 4))
+        return 32 if space.is_discrete else 4 * int(np.ceil((4.1 + 3 * np.log(space.size)) / 4))
 
     def first_memory(self, space: Region, dtype: Any) -> Cloud:
         size, count, zero = space.size, self.count(space), jnp.zeros((), np.int32)
@@ -112,17 +112,23 @@ class CMAES(Heuristic):
     def standing(self, run: Run) -> Array:
         return run.memory.quantiles
 
+    def patience(self, space: Region) -> int:
+        return 5 + space.size if space.is_discrete else 40 + 4 * space.size
+
     def is_spent(self, space: Region, run: Run, best: Array) -> Array:
+        if space.is_discrete:
+            return super().is_spent(space, run, best)
         cloud, (least, median) = run.memory, run.memory.quantiles
         generations = run.idle / rows(jnp.asarray(self._table(space).batches), cloud.plan)
         flat = (median - least <= PROGRESS * (least - best)) & (median < np.inf)
         eps = epsilon(cloud.mean.dtype)
         resolved = space.width * _deviations(cloud) > eps * (jnp.abs(cloud.mean) + eps * space.width) / 2
         # On a plateau a generation can tie by chance.
-        return (flat & (generations >= 2)) | (generations >= 40 + 4 * space.size) | ~jnp.any(resolved)
+        return (flat & (generations >= 2)) | (generations >= self.patience(space)) | ~jnp.any(resolved)
 
     def update(self, key: Array, space: Region, run: Run, tried: Pool) -> tuple[Run, Array]:
         cloud, beginning, table = run.memory, run.age == 0, self._table(space)
+        for_draws, for_moves = draws.split(key, 2)
         # Beyond the bounds lie mirror images of every valley, which would draw a wide distribution away.
         fines = _TRESPASS * typical_size(tried.values - jnp.min(tried.values)) * cloud.trespasses
         scores = lax.dynamic_update_index_in_dim(cloud.scores, tried.values + fines, cloud.filled, 0)
@@ -134,16 +140,23 @@ class CMAES(Heuristic):
         best = run.members.challenged(tried.best())
         deviations = _deviations(cloud)
         local = jnp.max(deviations) < _LOCAL
+        # A generation that is all NaN, or on a plateau, cannot lead back to a better point that the run has seen.
+        lost = complete & (cloud.quantiles[0] == cloud.quantiles[1]) & (best.values[0] < cloud.quantiles[0])
         cloud = cloud._replace(
-            mean=pick(beginning, unfolded(space, best.points[0]), cloud.mean),
-            plan=pick(beginning, run.restarts % len(_PLANS), pick(complete & local, 0, cloud.plan)),
-            key=pick(complete, jax.random.key_data(key), cloud.key),
+            mean=pick(beginning | lost, unfolded(space, best.points[0]), cloud.mean),
+            plan=pick(
+                beginning,
+                run.restarts % (1 if space.is_discrete else len(_PLANS)),
+                pick(complete & local, 0, cloud.plan),
+            ),
+            key=pick(complete, jax.random.key_data(for_draws), cloud.key),
             filled=pick(complete, 0, cloud.filled),
         )
         points = cloud.mean + space.width * _transformed(_normals(cloud, cloud.filled), cloud.factor)
         outside = overshoot(space, points) * ratio(1, space.width * jnp.maximum(deviations, _FADING))
         cloud = cloud._replace(trespasses=row_sums(outside**2).astype(scores.dtype))
-        return run._replace(members=best, memory=cloud), folded(space, points)
+        points = space.varied(for_moves, folded(space, points), jnp.broadcast_to(best.points, points.shape))
+        return run._replace(members=best, memory=cloud), points
 
     def _is_diagonal(self, space: Region) -> bool:
         return space.size > _MAX_FULL_SIZE if self.diagonal is None else self.diagonal

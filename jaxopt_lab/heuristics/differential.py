@@ -53,7 +53,7 @@ class DifferentialEvolution(Heuristic):
     needs = ("relaxed",)
 
     def default_population(self, space: Any) -> int:
-        return 8 * int(np.clip(2 * space.size**0.5, 3, 24))
+        return 24 if space.is_discrete else 8 * int(np.clip(2 * space.size**0.5, 3, 24))
 
     def num_members(self, space: Region) -> int:
         return self.count(space)
@@ -66,7 +66,7 @@ class DifferentialEvolution(Heuristic):
         return Habits(usual, jnp.broadcast_to(usual[:, None], (2, self.count(space))))
 
     def update(self, key: Array, space: Region, run: Run, tried: Pool) -> tuple[Run, Array]:
-        for_habits, for_members, for_entries = draws.split(key, 3)
+        for_habits, for_members, for_entries, for_moves = draws.split(key, 4)
         members, (count, size) = run.members.challenged(tried), tried.points.shape
         habits = self._learned(for_habits, run.memory, tried.values < run.members.values)
         (weight, rate), x = habits.tried[:, :, None], members.points
@@ -81,7 +81,7 @@ class DifferentialEvolution(Heuristic):
         mutant = pick(mutant == inside, mutant, x + (inside - x) / 2)
         certain = jnp.arange(size, dtype=np.int32) == draws.index(shares[:, 2:3], size)
         trials = pick(certain | (draws.uniform(for_entries, x.shape) < rate), mutant, x)
-        return run._replace(members=members, memory=habits), trials
+        return run._replace(members=members, memory=habits), space.varied(for_moves, trials, x)
 
     def _learned(self, key: Array, habits: Habits, succeeded: Array) -> Habits:
         # Weighting each by itself offsets the easy success of timid trials.

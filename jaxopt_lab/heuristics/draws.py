@@ -5,6 +5,7 @@ The keys are JAX's own, so a user's space can pass them to `jax.random`.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxopt_lab.core.schedule import current_schedule
 from jaxopt_lab.core.tiles import batch_maximum
 
 Shape = tuple[int, ...]
+_WINITZKI = 0.147
 
 
 def words_of(key: Any) -> Array:
@@ -42,11 +44,14 @@ def _mixed(word: Array) -> Array:
 
 
 def split(key: Array, count: int) -> Array:
+    return as_key(_once(lambda: bits(key, (count, 2)), key, jnp.zeros((count, 2), np.uint32)))
+
+
+def _once(draw: Callable[[], Array], key: Array, blank: Array) -> Array:
+    """`draw()`, in a branch that is always taken. That keeps XLA from repeating it in each use, on a CPU."""
     if not current_schedule().whole_loop_kernels:
-        return as_key(bits(key, (count, 2)))
-    # A branch that is always taken keeps XLA from repeating the whole chain of hashes in each use of a key.
-    always = batch_maximum(jax.random.key_data(key)[0] | 1) > 0
-    return as_key(lax.cond(always, lambda: bits(key, (count, 2)), lambda: jnp.zeros((count, 2), np.uint32)))
+        return draw()
+    return lax.cond(batch_maximum(jax.random.key_data(key)[0] | 1) > 0, draw, lambda: blank)
 
 
 def uniform(key: Array, shape: Shape = ()) -> Array:
@@ -55,7 +60,17 @@ def uniform(key: Array, shape: Shape = ()) -> Array:
 
 
 def normal(key: Array, shape: Shape = ()) -> Array:
-    return math.sqrt(2) * lax.erf_inv(2 * uniform(key, shape) - 1)
+    """By Winitzki's formula for the inverse error function, which takes one logarithm and is within 0.2%."""
+    size = math.prod(shape)
+
+    def draw() -> Array:
+        share = uniform(key, (size,))
+        depth = jnp.maximum(-jnp.log(4 * share * (1 - share)), 0)
+        middle = 2 / (np.pi * _WINITZKI) - depth / 2
+        square = depth / _WINITZKI / (jnp.sqrt(middle**2 + depth / _WINITZKI) + middle)
+        return jnp.sign(share - 0.5) * jnp.sqrt(2 * square)
+
+    return _once(draw, key, jnp.zeros(size, np.float32)).reshape(shape)
 
 
 def exponential(key: Array, shape: Shape = ()) -> Array:

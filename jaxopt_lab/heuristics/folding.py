@@ -15,7 +15,8 @@ def folded(region: Region, u: Array) -> Array:
     low, high = region.lower - margin, region.upper + margin
     period = 2 * (high - low)
     turns = jnp.floor((u - low) * ratio(1, period) + 0.25)
-    u = pick(turns == 0, u, u - turns * period)
+    # With no finite period, `turns` is zero or NaN.
+    u = pick(jnp.abs(turns) > 0, u - turns * period, u)
     u = pick(u < low, 2 * low - u, pick(u > high, 2 * high - u, u))
     bend = ratio(0.25, margin)
     near_upper = pick(u > region.upper - margin, region.upper - (high - u) * ((high - u) * bend), u)

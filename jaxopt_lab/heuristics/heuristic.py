@@ -13,10 +13,11 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, pick, select, static
 from jaxopt_lab.core.compiling import jit_by_type
+from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_float, as_float_tree, is_traced, require_count, require_range
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.heuristics import draws
-from jaxopt_lab.heuristics.cost import Cost
+from jaxopt_lab.heuristics.cost import Cost, without_derivatives
 from jaxopt_lab.heuristics.pool import Pool, Run, least, rows
 from jaxopt_lab.heuristics.region import Region
 from jaxopt_lab.heuristics.revaluing import revalued
@@ -229,11 +230,13 @@ def _tell(solver: Heuristic, state: SearchState, values: Array) -> SearchState:
 
 @jit_by_type
 def _step(solver: Heuristic, cost: Cost, state: SearchState) -> tuple[SearchState, SearchInfo]:
+    given = (cost, state)
+    solver, cost, state = constant((solver, cost, state))
     view = solver.view(state.space)
     state, aux, count = revalued(cost, view, solver.count(view), state)
     settled, points = solver.population(state)
     values, auxes = cost(points)
     state, is_new, leader = solver.told(state, settled, values)
-    return state, SearchInfo(
-        state.value, values, select(is_new, rows(auxes, leader), aux), jnp.int32(count + len(values))
-    )
+    info = SearchInfo(state.value, values, select(is_new, rows(auxes, leader), aux), jnp.int32(count + len(values)))
+    x, value, info = without_derivatives((state.x, state.value, info), given)
+    return state._replace(x=x, value=value), info

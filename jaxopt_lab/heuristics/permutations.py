@@ -16,8 +16,8 @@ from jaxopt_lab.heuristics.region import Region
 from jaxopt_lab.heuristics.space import Space
 from jaxopt_lab.linear.dense import row_sums
 
-# Up to this size, ranking by comparing all pairs beats a sort.
-_MAX_COMPARED = 128
+# Up to this size, comparing all pairs beats a sort, and can run in a whole-loop kernel.
+_MAX_COMPARED = 64
 
 
 @pytree
@@ -81,10 +81,10 @@ class Permutations(Space):
         return Region.standing_for(self, jnp.zeros(self.n), jnp.ones(self.n))
 
     def to_vector(self, x: Array) -> Array:
-        return (inverse(x).astype(float) + 0.5) / self.n
+        return (argsort(x).astype(float) + 0.5) / self.n
 
     def from_vector(self, vector: Array) -> Array:
-        return jnp.argsort(vector).astype(np.int32)
+        return argsort(vector)
 
     @property
     def size(self) -> int:
@@ -104,11 +104,15 @@ def at(array: Array, *indices: Any) -> Array:
 
 
 def shuffled(key: Array, n: int) -> Array:
-    words = draws.bits(key, (n,))
-    if n > _MAX_COMPARED:
-        return jnp.argsort(words).astype(np.int32)
-    # The hash gives no word twice.
-    return row_sums(words < words[:, None]).astype(np.int32)
+    return argsort(draws.bits(key, (n,)))
+
+
+def argsort(keys: Array) -> Array:
+    if len(keys) > _MAX_COMPARED:
+        return jnp.argsort(keys).astype(np.int32)
+    places = _places(len(keys))
+    ranks = row_sums((keys < keys[:, None]) | ((keys == keys[:, None]) & (places < places[:, None])))
+    return row_sums(pick(ranks == places[:, None], places, 0)).astype(np.int32)
 
 
 def inverse(order: Array) -> Array:

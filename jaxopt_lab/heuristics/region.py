@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,6 +17,7 @@ from jaxopt_lab.smooth.bounds import Box
 # The shares of moves that hop far along one axis, and that keep to one axis at all.
 _HOPS, _ALONG_AXES = 0.2, 0.4
 _SHORTEST_HOP = 0.02
+_DISCRETE_MOVES = 0.3
 
 
 @pytree
@@ -29,8 +31,6 @@ class Region(Space):
     layout: Layout | None = static(None)
     # The discrete space that the vectors stand for, if they have no `layout`.
     origin: Any = None
-
-    is_discrete = False
 
     @classmethod
     def around(cls, x0: PyTree, box: Box | None) -> Self:
@@ -67,6 +67,22 @@ class Region(Space):
         (kind, along), entries = draws.uniform(for_choices, (2,)), draws.uniform(for_entries, x.shape)
         return pick(kind < 0.3, pick(entries < 0.5, x, y), x + (2 * along - 0.6 + 0.5 * (entries - 0.5)) * (y - x))
 
+    def varied(self, key: Array, proposals: Array, sources: Array) -> Array:
+        """`proposals`, but where vectors stand for discrete points, some are a move of that space from their source.
+
+        Vectors alone soon all decode to one point, and seldom make a move as simple as a swap.
+        """
+        if self.origin is None:
+            return proposals
+
+        def one(key: Array, proposal: Array, source: Array) -> Array:
+            (for_chance, for_move), point = draws.split(key, 2), self.decode(source)
+            idle = self.origin.distance(self.decode(proposal), point) == 0
+            moved = self.encode(self.origin.move(for_move, point))
+            return pick(idle | (draws.uniform(for_chance) < _DISCRETE_MOVES), moved, proposal)
+
+        return jax.vmap(one)(draws.split(key, len(sources)), proposals, sources)
+
     def relaxed(self) -> Self:
         return self
 
@@ -86,6 +102,10 @@ class Region(Space):
     @property
     def is_proper(self) -> Array:
         return Box(self.lower, self.upper).is_proper
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.origin is not None
 
     @property
     def size(self) -> int:

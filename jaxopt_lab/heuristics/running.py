@@ -11,14 +11,15 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, pick, select, zeros_like
 from jaxopt_lab.core.compiling import jit_by_type
-from jaxopt_lab.core.implicit import constant, failing_loudly
+from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_array, is_traced, restored
+from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.loop import Controls, Loop, Report, advancing, as_limit, first_failure, non_negative, repeat
 from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.core.staging import byte_size
 from jaxopt_lab.core.tiles import run_tiled, tile_size, tiled
 from jaxopt_lab.heuristics import draws
-from jaxopt_lab.heuristics.cost import Cost
+from jaxopt_lab.heuristics.cost import Cost, without_derivatives
 from jaxopt_lab.heuristics.heuristic import Heuristic, SearchState
 from jaxopt_lab.heuristics.pool import rows
 from jaxopt_lab.heuristics.revaluing import num_revalued, revalued
@@ -116,10 +117,7 @@ def _solve(
         start = restored(state, start._replace(space=None))._replace(space=space)
         start, aux, opening = revalued(cost, solver.view(space), solver.count(space), start)
     carry = _Carry(_without_space(start), aux, *solver.population(start))
-    temporaries = solver.count(space) * cost.function.program.temporary_bytes
-    tile = tile_size(4 * byte_size(carry) + temporaries, controls.schedule)
-    operands = (_Problem(solver, space, goal, controls), cost, carry)
-    result = tiled(functools.partial(_run, opening, tile), tile)(operands)
+    result = _scheduled(_Problem(solver, space, goal, controls), cost, carry, opening)
 
     failure = first_failure(
         (~space.is_proper, Status.INFEASIBLE),
@@ -128,24 +126,38 @@ def _solve(
     )
     status = pick(failure >= 0, failure, judged(result.status, result.value, goal.target))
 
-    def without_derivatives(leaf: Array) -> Array:
-        return failing_loudly(leaf, jnp.array(False), given) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
-
-    x, value, aux = jax.tree.map(without_derivatives, (result.state.x, cost.sign * result.value, result.aux))
+    x, value, aux = without_derivatives((result.state.x, cost.sign * result.value, result.aux), given)
     history = result.history and dataclasses.replace(result.history, value=cost.sign * result.history.value)
     state = result.state._replace(space=space)
     return dataclasses.replace(result, x=x, value=value, status=status, aux=aux, history=history, state=state)
 
 
-def _run(opening: int, tile: int, operands: tuple[_Problem, Cost, _Carry]) -> Result:
+def _scheduled(problem: _Problem, cost: Cost, first: _Carry, opening: int) -> Result:
+    """The run as one kernel if the user's function suits one, and otherwise with a kernel for the rest of each step."""
+    # A population already shares what the function reads, so a batch gains nothing from tiles.
+    schedule = dataclasses.replace(problem.controls.schedule, max_kernel_shared_bytes=2**62)
+    temporaries = problem.solver.count(problem.space) * cost.function.program.temporary_bytes
+    tile, learn = tile_size(4 * byte_size(first) + temporaries, schedule), functools.partial(_learn, bool(opening))
+
+    def evaluate(cost: Cost, points: PyTree) -> tuple[Array, PyTree]:
+        return cost.for_kernel(schedule, points)
+
+    # A history would be copied in and out of a kernel at each step.
+    if problem.controls.watched:
+        return tiled(functools.partial(_run, Cost.__call__, learn, opening), tile)((problem, cost, first))
+    if as_one_kernel(lambda operands: evaluate(*operands), (cost, first.points), schedule):
+        return run_tiled(functools.partial(_run, evaluate, learn, opening), (problem, cost, first), tile, schedule)
+    in_kernel = functools.partial(run_tiled, learn, tile=tile, schedule=schedule)
+    return tiled(functools.partial(_run, Cost.__call__, in_kernel, opening), tile)((problem, cost, first))
+
+
+def _run(evaluate: Any, learn: Any, opening: int, operands: tuple[_Problem, Cost, _Carry]) -> Result:
     """`opening` counts the evaluations of a resumed state. Without any, the first population is step 0."""
     problem, cost, first = operands
     controls = problem.controls
 
     def trip(loop: Loop) -> Loop:
-        operands, learn = (problem, loop, *cost(loop.carry.points)), functools.partial(_learn, bool(opening))
-        # A history would be copied in and out of a kernel at each step.
-        return learn(operands) if controls.watched else run_tiled(learn, operands, tile, controls.schedule)
+        return learn((problem, loop, *evaluate(cost, loop.carry.points)))
 
     loop = Loop.of(first, controls, first.state.x, first.state.value)
     if opening:
@@ -155,7 +167,7 @@ def _run(opening: int, tile: int, operands: tuple[_Problem, Cost, _Carry]) -> Re
 
 
 def _learn(resumed: bool, operands: tuple[_Problem, Loop, Array, PyTree]) -> Loop:
-    """All of a step but the user's function, which may not suit a kernel."""
+    """All of a step but the user's function."""
     problem, loop, values, auxes = operands
 
     def trip(carry: _Carry, _: Array) -> tuple[_Carry, Report]:

@@ -10,6 +10,7 @@ from jaxopt_lab.core.arrays import PyTree
 from jaxopt_lab.core.result import Result
 from jaxopt_lab.heuristics.annealing import SimulatedAnnealing
 from jaxopt_lab.heuristics.cost import Cost
+from jaxopt_lab.heuristics.genetic import GeneticAlgorithm
 from jaxopt_lab.heuristics.heuristic import Heuristic
 from jaxopt_lab.heuristics.running import as_target, explore, judged
 from jaxopt_lab.heuristics.space import Space
@@ -38,7 +39,7 @@ def search(
     Args:
         cost: A JAX function that returns one real number. NaN ranks last.
         space: `jl.Bits`, `jl.Integers`, `jl.Permutations` or your own `jl.Space`.
-        solver: A heuristic. By default simulated annealing.
+        solver: A heuristic. By default the genetic algorithm or, if the space cannot recombine, annealing.
         key: A JAX random key. A resumed run needs none.
         args: Further arguments of `cost`. New values of them compile nothing.
         x0: A point to include in the first population.
@@ -57,10 +58,14 @@ def search(
         >>> print(jl.search(cost, jl.Bits(3), key=jax.random.key(0)).x)
         [0 1 1]
     """
-    solver = suited(SimulatedAnnealing() if solver is None else solver, space)
+    solver = suited(_default_solver(space) if solver is None else solver, space)
     limits = {"max_evals": max_evals, "target": target, "tol": tol, "max_steps": max_steps}
     function, start = Cost.of("cost", cost, space.like, args, has_aux), None if x0 is None else space.read(x0)
     return explore(solver, space, function, start, key=key, history=history, progress=progress, state=state, **limits)
+
+
+def _default_solver(space: Any) -> Heuristic:
+    return GeneticAlgorithm() if getattr(space, "recombine", None) else SimulatedAnnealing()
 
 
 def suited(solver: Any, space: Space) -> Heuristic:

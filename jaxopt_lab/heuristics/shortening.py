@@ -1,4 +1,4 @@
-"""Descent on a tour by 2-opt and Or-opt moves, each priced in constant time from the roads that it changes.
+"""Descent on a tour by 2-opt, Or-opt and swaps of stretches, each priced in constant time from the roads it changes.
 
 Only moves that join a city to one of its nearest are tried, and a city is looked at again only when its roads change.
 """
@@ -123,12 +123,26 @@ def _best_move(atlas: Atlas, tour: Tour, city: Array) -> tuple[Array, Exchange]:
         (passed > 0) & (passed + length < n) & (atlas.symmetric | ~reversing),
     )
 
-    def chosen(of_turns: Any, of_shifts: Any) -> Array:
-        parts = jnp.broadcast_to(of_turns, (1, *turns.shape)), jnp.broadcast_to(of_shifts, shifts.shape)
-        return at(jnp.concatenate(parts).ravel(), best)
-
-    best = least(jnp.concatenate([turns[None], shifts]).ravel())
-    exchange = Exchange(
-        _wrapped(chosen(own + 1, start), n), chosen(span, length), chosen(np.int32(0), passed), chosen(True, reversing)
+    # The city goes on to a near one, and the city that this frees to one near it: two stretches of any length swap.
+    freed, onward = left[1][:, None], at(atlas.nearest, left[1])
+    cut_again = _wrapped(at(tour.places, onward) - 1, n)
+    last, follower = city_at(cut_again), city_at(here + 1)
+    skipped, both = _wrapped(cut[1] - here, n)[:, None], _wrapped(cut_again - here, n)
+    swaps = priced(
+        [road(city, right[1][:, None]), road(freed, onward), road(last, follower)],
+        [road(city, follower), opened[1][:, None], road(last, onward)],
+        (skipped > 0) & (both > skipped),
     )
-    return chosen(turns, shifts) < 0, exchange
+
+    def chosen(*of_each_kind: Any) -> Array:
+        parts = (jnp.broadcast_to(part, kind.shape).ravel() for part, kind in zip(of_each_kind, (turns, shifts, swaps)))
+        return at(jnp.concatenate(list(parts)), best)
+
+    best = least(jnp.concatenate([turns.ravel(), shifts.ravel(), swaps.ravel()]))
+    exchange = Exchange(
+        _wrapped(chosen(own + 1, start, here + 1), n),
+        chosen(span, length, skipped),
+        chosen(np.int32(0), passed, both - skipped),
+        chosen(True, reversing, False),
+    )
+    return chosen(turns, shifts, swaps) < 0, exchange

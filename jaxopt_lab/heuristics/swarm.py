@@ -60,9 +60,10 @@ class PSO(Heuristic):
         places = np.arange(count, dtype=np.int32)
         nearby = jnp.stack([jnp.roll(own.values, -offset) for offset in _INFORMANTS], axis=1)
         guides = rows(own.points, (places + least(nearby) + int(_INFORMANTS[0])) % count)
-        r, s = draws.uniform(key, (2, *x.shape))
+        for_pulls, for_moves = draws.split(key, 2)
+        r, s = draws.uniform(for_pulls, (2, *x.shape))
         velocity = self.inertia * run.memory + self.cognitive * r * (own.points - x) + self.social * s * (guides - x)
         velocity = velocity.astype(x.dtype)
         moved = x + velocity
         velocity = pick((moved < space.lower) | (moved > space.upper), -velocity / 2, velocity)
-        return run._replace(members=own, memory=velocity), moved
+        return run._replace(members=own, memory=velocity), space.varied(for_moves, moved, own.points)

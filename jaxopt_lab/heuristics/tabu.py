@@ -50,7 +50,7 @@ class TabuSearch(Heuristic):
         return space.neighbours_at_once
 
     def patience(self, space: Space) -> int:
-        return 20 * space.size + super().patience(space)
+        return space.size + super().patience(space)
 
     def first_memory(self, space: Space, dtype: Any) -> Taboos:
         traits = jax.eval_shape(lambda space, point: space.traits(space.encode(point)), space, space.like)
@@ -67,7 +67,7 @@ class TabuSearch(Heuristic):
         moving = (rows(allowed, choice) < np.inf) | (run.members.values[0] == np.inf)
         current = run.members.replaced(moving, tried.taken(choice[None]))
 
-        tenure = min(1 + space.size / 6, 12) if self.tenure is None else self.tenure
+        tenure = 0.5 + space.size**0.5 / 5 if self.tenure is None else self.tenure
         until = run.age + 1 + (tenure * (0.5 + draws.uniform(for_tenure)) + 0.5).astype(np.int32)
         banned = rows(changed, choice) & moving & (run.age > 0)
         taboos = Taboos(pick(banned, now, run.memory.left), pick(banned, until, run.memory.until))

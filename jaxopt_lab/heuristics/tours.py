@@ -36,7 +36,7 @@ class Tours(Space):
         finite = pick(apart & jnp.isfinite(distances), distances, 0)
         # A missing road is longer than any tour without one.
         roads = pick(apart & (distances == np.inf), 2 * n * jnp.max(jnp.abs(finite)) + 1e-30, finite)
-        nearest = lax.top_k(pick(apart, -jnp.minimum(roads, roads.T), -np.inf), max(min(_NEAREST, n - 1), 1))[1]
+        nearest = lax.top_k(pick(apart, -roads, -np.inf), max(min(_NEAREST, n - 1), 1))[1]
         slack = 1e3 * jnp.finfo(np.float32).eps * jnp.abs(roads)
         return cls(Atlas(roads, nearest.astype(np.int32), jnp.all(jnp.abs(roads - roads.T) <= slack)))
 
@@ -44,11 +44,11 @@ class Tours(Space):
         return self._unchecked(shuffled(key, self.size))
 
     def move(self, key: Array, x: Tour) -> Tour:
-        """Swap two adjacent stretches, which 2-opt cannot undo in one move. Their lengths are of any magnitude."""
-        shares = draws.uniform(key, (3,))
-        lengths = jnp.power(np.float32(max((self.size + 1) // 2, 1)), shares[1:] ** 0.7).astype(np.int32)
-        lengths = jnp.minimum(lengths, (self.size - 1) // 2)
-        return Exchange(draws.index(shares[0], self.size), lengths[0], lengths[1], np.False_).applied(x)
+        """A double bridge, which no one move of the descent undoes: three adjacent stretches take the reverse order."""
+        shares, longest = draws.uniform(key, (4,)), (self.size - 1) // 3
+        start = draws.index(shares[0], self.size)
+        a, b, c = jnp.minimum(jnp.power(np.float32(longest + 1), shares[1:] ** 0.7).astype(np.int32), longest)
+        return Exchange(start, a + b, c, False).applied(Exchange(start, a, b, False).applied(x))
 
     def recombine(self, key: Array, x: Tour, y: Tour) -> Tour:
         """A stretch of `x`, and then the other cities as `y` goes on from its end."""

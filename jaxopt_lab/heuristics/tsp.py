@@ -40,7 +40,7 @@ def tsp(
 ) -> Result:
     """Look for the shortest round trip through all cities. `x` is their order from city 0, and `value` its length.
 
-    Each tour that the method proposes is first shortened by 2-opt and Or-opt moves, and counts as one evaluation.
+    Each tour that the method proposes is first shortened by 2-opt, Or-opt and swaps, and counts as one evaluation.
 
     Args:
         distances: An (n, n) matrix from row to column, for up to 10,000 cities. It need not be symmetric, infinity
@@ -63,7 +63,7 @@ def tsp(
     if x0 is not None:
         start = Permutations(n).read(x0)
     # An ant takes n steps among n cities, where another method changes a few roads.
-    budget = min(30 * n, 4 * 10**9 // n**2) if isinstance(solver, AntColony) else min(300 * n, 300_000)
+    budget = min(30 * n, 4 * 10**9 // n**2) if isinstance(solver, AntColony) else min(200 * n, 150_000)
     limits = {"max_evals": max_evals, "target": target, "tol": tol, "max_steps": max_steps, "default_evals": budget}
     result = explore(solver, space, cost, start, key=key, history=history, progress=progress, state=state, **limits)
     return dataclasses.replace(result, state=result.state._replace(space=None))
