@@ -103,7 +103,7 @@ def test_a_batch_in_any_units_with_a_failure(schedule):
 
 @pytest.mark.thorough
 def test_a_start_is_kept_and_a_resumed_run_equals_one_run():
-    distances = plane(np.random.default_rng(0), 120)
+    distances = plane(np.random.default_rng(0), 400)
     whole, first = (jl.tsp(distances, key=KEY, max_steps=steps) for steps in (60, 20))
     assert np.array_equal(jl.tsp(distances, state=first.state, max_steps=40).x, whole.x)
     assert jl.tsp(distances, key=KEY, x0=whole.x, max_steps=0).value <= whole.value < first.value

@@ -63,7 +63,7 @@ class SimulatedAnnealing(Heuristic):
         rate = 1 / (3 + space.num_neighbours / count / 4) if self.cooling_rate is None else self.cooling_rate
         cooled = temperature * (1 - rate * jnp.exp2(-run.restarts.astype(np.float32)))
         cooled = pick(temperature > 0, jnp.maximum(cooled, jnp.finfo(value.dtype).tiny), 0).astype(value.dtype)
-        heat = Heat(cooled, pick(run.age > 0, adapted(reach, accepted), reach))
+        heat = Heat(cooled, pick(run.age > 0, adapted(reach, accepted, run.restarts), reach))
         # While the chain can still climb, it has not frozen, whether or not it sets records.
         climbed = PROGRESS * (current.values - run.record) < current.values - value
         run = run._replace(members=current, memory=heat, record=pick(climbed, np.inf, run.record))

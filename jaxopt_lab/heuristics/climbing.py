@@ -32,6 +32,6 @@ class HillClimbing(Heuristic):
         return jnp.asarray(FIRST_REACH)
 
     def update(self, key: Array, space: Space, run: Run, tried: Pool) -> tuple[Run, PyTree]:
-        reach = pick(run.age > 0, adapted(run.memory, tried.values <= run.members.values), run.memory)
+        reach = pick(run.age > 0, adapted(run.memory, tried.values <= run.members.values, run.restarts), run.memory)
         current = run.members.challenged(tried.best())
         return run._replace(members=current, memory=reach), neighbours(key, space, current, len(tried.values), reach)

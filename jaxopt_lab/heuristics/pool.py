@@ -12,7 +12,7 @@ from jaxopt_lab.linear.dense import row_sums
 
 # The share of moves that succeed when their length is right.
 _GOOD_SHARE = 0.15
-FIRST_REACH = np.float32(0.1)
+FIRST_REACH, _LONG_REACH = np.float32(0.1), 0.02
 
 
 class Pool(NamedTuple):
@@ -72,8 +72,12 @@ def typical_size(differences: Array) -> Array:
     return jnp.sum(pick(counted, jnp.abs(differences), 0) / jnp.maximum(jnp.sum(counted, dtype=np.int32), 1))
 
 
-def adapted(reach: Array, succeeded: Array) -> Array:
-    """A longer reach if many of its moves, along the last axis, succeeded, and a shorter one if few did."""
+def adapted(reach: Array, succeeded: Array, restarts: Any = 0) -> Array:
+    """A longer reach if many of its moves, along the last axis, succeeded, and a shorter one if few did.
+
+    Among ripples few long moves succeed, and yet only they lead anywhere. So later runs give them up more slowly.
+    """
     count = succeeded.shape[-1]
-    change = (jnp.mean(succeeded, axis=-1, dtype=np.float32) - _GOOD_SHARE) * min(count**0.5, 3) * 0.6
-    return jnp.clip(reach * jnp.exp(change), 1e-30, 0.5)
+    change = (jnp.mean(succeeded, axis=-1, dtype=np.float32) - _GOOD_SHARE) * min(count**0.5, 3) * 0.4
+    pace = pick(reach > _LONG_REACH, jnp.exp2(-2 * jnp.asarray(restarts % 5, np.float32)), 1)
+    return jnp.clip(reach * jnp.exp(pace * change), 1e-30, 0.5)

@@ -43,7 +43,7 @@ class PSO(Heuristic):
     needs = ("relaxed",)
 
     def default_population(self, space: Any) -> int:
-        return 8 * int(np.clip(space.size**0.5 + 1, 3, 8))
+        return 16 if space.is_discrete else 8 * int(np.clip(space.size**0.5 + 1, 3, 8))
 
     def num_members(self, space: Region) -> int:
         return self.count(space)
