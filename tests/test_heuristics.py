@@ -198,12 +198,13 @@ def test_it_clearly_beats_random_search_on_permutations(solver):
 
 @each(IN_A_BOX, 0)
 def test_it_clearly_beats_random_search_in_a_box(solver):
+    keys = jax.random.split(KEY, 7)
     for name, (_, radius) in landscapes.FUNCTIONS.items():
         instance = landscapes.instance(name, 10, 0)
         points = np.random.default_rng(0).uniform(-radius, radius, (30_000, 10))
-        options = {"args": (name, instance), "bounds": (-radius, radius), "key": KEY, "max_evals": len(points)}
-        result = jl.minimize(landscapes.value, instance.start, solver, **options)
-        assert result.value < 0.5 * landscapes.value(points, name, instance, np).min()
+        options = {"args": (name, instance), "bounds": (-radius, radius), "max_evals": len(points)}
+        runs = [jl.minimize(landscapes.value, instance.start, solver, key=key, **options) for key in keys]
+        assert np.median([run.value for run in runs]) < 0.5 * landscapes.value(points, name, instance, np).min()
 
 
 @pytest.mark.gpu

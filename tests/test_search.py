@@ -1,6 +1,7 @@
 """Spaces, the options of a search, polishing and many starts."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -151,6 +152,7 @@ def in_box(solver=None, f=jnp.sin, **options):
         (lambda: jl.search(jnp.sum, jl.Permutations(3), x0=[1, 2, 3], key=KEY), "x0"),
         (lambda: jl.search(jnp.sum, jl.Bits(2), x0=[0.5, 1], key=KEY), "x0"),
         (lambda: jl.search(jnp.sum, jl.Bits(2), x0=[0, 1, 1], key=KEY), "x0"),
+        (lambda: jl.minimize(jnp.sum, jl.Bits(2), jl.PSO(), key=KEY), "jl.search"),
         (lambda: jl.Integers(3, 2), "lower"),
         (lambda: jl.Integers(0, np.inf), "upper"),
         (lambda: jl.Integers([0, 0], [1, 1, 1]), "broadcast"),
@@ -233,6 +235,24 @@ def test_cmaes_holds_on_to_a_small_region_where_the_function_is_finite():
         return jnp.where(x @ x < 1, jnp.sum((x - 0.2) ** 2), jnp.nan)
 
     assert_close(jl.minimize(f, np.full(4, 0.45), jl.CMAES(), bounds=(-50, 50), key=KEY).x, np.full(4, 0.2), atol=1e-4)
+
+
+TABLE = np.random.default_rng(0).random((6, 6))
+LOOKUPS = {
+    "rows and columns": lambda x, xp: xp.sum(TABLE * xp.asarray(TABLE)[x][:, x]),
+    "largest": lambda x, xp: xp.argmax(xp.asarray(TABLE)[x] @ TABLE[0]) + xp.asarray(TABLE)[x[:3], x[3:]].sum(),
+    "products": lambda x, xp: xp.sum(xp.sin(TABLE.T @ (x @ TABLE))),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_lookups_and_products_in_a_cost_run_in_one_kernel_with_their_true_values(name, x64):
+    solve = jax.jit(lambda: jl.search(lambda x: LOOKUPS[name](x, jnp), jl.Permutations(6), jl.HillClimbing(), key=KEY))
+    expected = min(LOOKUPS[name](np.array(order), np) for order in itertools.permutations(range(6)))
+    assert_close(solve().value, expected, rtol=1e-12)
+    assert "xla_cpu_small_call" in solve.lower().as_text()
 
 
 def wells(x, centre):

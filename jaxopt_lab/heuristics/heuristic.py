@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_lab.core.arrays import PyTree, pick, select, static
+from jaxopt_lab.core.arrays import PyTree, cast_like, pick, select, static
 from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import constant
-from jaxopt_lab.core.inputs import as_float, as_float_tree, is_traced, require_count, require_range
+from jaxopt_lab.core.inputs import as_float, as_float_tree, is_traced, require_count, require_range, require_same_shapes
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.cost import Cost, without_derivatives
@@ -136,6 +136,8 @@ class Heuristic(abc.ABC):
         return _step(self, Cost.of("f", f, _checked(state).x, args, has_aux), state)
 
     def read_box(self, x0: PyTree, bounds: Any) -> tuple[Region, PyTree]:
+        if isinstance(x0, Space):
+            raise TypeError("x0 must be a real point. For a space, use jl.search(cost, space, solver).")
         x0 = as_float_tree("x0", x0)
         box = Box.of(bounds, x0)
         sides = jax.tree.leaves(box)
@@ -183,7 +185,8 @@ class Heuristic(abc.ABC):
         x, value = select(is_new, (view.decode(rows(settled, leader)), value), (state.x, state.value))
 
         run, pending = self.update(for_update, view, state.run, tried)
-        standing = self.standing(run)
+        require_same_shapes("A population that the space makes", pending, "its samples", state.pending)
+        pending, standing = cast_like(pending, state.pending), self.standing(run)
         gained = standing + PROGRESS * (standing - value) < run.record
         idle = pick(jnp.any(gained), 0, run.idle + 1)
         run = run._replace(record=pick(gained, standing, run.record), idle=idle, age=run.age + 1)

@@ -19,6 +19,8 @@ from jaxopt_lab.heuristics.shortening import Atlas, Exchange, Tour, shortened
 from jaxopt_lab.heuristics.space import Space
 
 _NEAREST = 8
+# The two ways along a road may differ by this share, as from rounding, and still count as one.
+_SKEW = 1e-4
 
 
 @pytree
@@ -35,10 +37,12 @@ class Tours(Space):
         apart = ~jnp.eye(n, dtype=bool)
         finite = pick(apart & jnp.isfinite(distances), distances, 0)
         # A missing road is longer than any tour without one.
-        roads = pick(apart & (distances == np.inf), 2 * n * jnp.max(jnp.abs(finite)) + 1e-30, finite)
+        roads = pick(apart & ~(distances < np.inf), 2 * n * jnp.max(jnp.abs(finite)) + 1e-30, finite)
+        symmetric = jnp.all(jnp.abs(roads - roads.T) <= _SKEW * jnp.abs(roads))
+        # Unless reversing a stretch keeps its length exactly, the descent could go round for ever.
+        roads = pick(symmetric, jnp.maximum(roads, roads.T), roads)
         nearest = lax.top_k(pick(apart, -roads, -np.inf), max(min(_NEAREST, n - 1), 1))[1]
-        slack = 1e3 * jnp.finfo(np.float32).eps * jnp.abs(roads)
-        return cls(Atlas(roads, nearest.astype(np.int32), jnp.all(jnp.abs(roads - roads.T) <= slack)))
+        return cls(Atlas(roads, nearest.astype(np.int32), symmetric))
 
     def sample(self, key: Array) -> Tour:
         return self._unchecked(shuffled(key, self.size))
