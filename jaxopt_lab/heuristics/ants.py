@@ -52,8 +52,9 @@ class AntColony(Heuristic):
         return jnp.full(trails.shape, 1 / trails.shape[-1], trails.dtype)
 
     def update(self, key: Array, space: Space, run: Run, tried: Pool) -> tuple[Run, PyTree]:
-        best = run.members.challenged(tried.best())
-        layer = tried.best().replaced(run.age % _BEST_EVERY == 0, best)
+        leader = tried.best()
+        best = run.members.challenged(leader)
+        layer = leader.replaced(run.age % _BEST_EVERY == 0, best)
         trails = run.memory + self.evaporation_rate * (space.footprint(rows(layer.points, 0)) - run.memory)
         floor = min(1.5 / (space.size * max(trails.shape[-1] - 1, 1)), 0.25)
         trails = pick(trails < floor, floor, trails).astype(run.memory.dtype)

@@ -59,8 +59,8 @@ class MultiStart:
         if state is not None:
             return solve(x0, self.solver, state=state)
         x0 = as_float_tree("x0", x0)
-        starts, width = _starts(x0, Box.of(bounds, x0), draws.words_of(key), self.starts)
-        return _chosen(jax.vmap(lambda start: solve(start, self.solver, state=None))(starts), width, sign, constrained)
+        starts, region = _starts(x0, Box.of(bounds, x0), draws.words_of(key), self.starts)
+        return _chosen(jax.vmap(lambda start: solve(start, self.solver, state=None))(starts), region, sign, constrained)
 
 
 @functools.partial(jax.jit, static_argnums=3)

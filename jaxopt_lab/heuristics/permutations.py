@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import UNCHECKED, pick, pytree, static
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.heuristics import draws
+from jaxopt_lab.heuristics.pool import rows
 from jaxopt_lab.heuristics.region import Region
 from jaxopt_lab.heuristics.space import Space
 from jaxopt_lab.linear.dense import row_sums
@@ -100,7 +101,7 @@ def _places(n: int) -> Array:
 
 
 def at(array: Array, *indices: Any) -> Array:
-    return array.at[indices].get(**UNCHECKED)
+    return rows(array, indices)
 
 
 def shuffled(key: Array, n: int) -> Array:

@@ -21,14 +21,11 @@ class Pool(NamedTuple):
     points: PyTree
     values: Array
 
-    def leader(self) -> Array:
-        return least(self.values)
-
     def taken(self, index: Any) -> "Pool":
         return rows(self, index)
 
     def best(self) -> "Pool":
-        return self.taken(self.leader()[None])
+        return self.taken(least(self.values)[None])
 
     def replaced(self, where: Array, other: "Pool") -> "Pool":
         return select_rows(where, other, self)

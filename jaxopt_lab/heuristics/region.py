@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, pick, pytree, ratio, static
 from jaxopt_lab.heuristics import draws
+from jaxopt_lab.heuristics.pool import FIRST_REACH
 from jaxopt_lab.heuristics.space import Space
 from jaxopt_lab.linear.dense import row_sums
 from jaxopt_lab.smooth.bounds import Box
@@ -50,7 +51,7 @@ class Region(Space):
         return self.corner + self.width * draws.uniform(key, self.width.shape)
 
     def move(self, key: Array, x: Array) -> Array:
-        return self.nudge(key, x, jnp.float32(0.1))
+        return self.nudge(key, x, jnp.asarray(FIRST_REACH))
 
     def nudge(self, key: Array, x: Array, reach: Array) -> Array:
         for_choices, for_steps = draws.split(key, 2)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree
-from jaxopt_lab.core.inputs import as_array, is_number_list, require_same_shapes
+from jaxopt_lab.core.inputs import as_array, is_number_list, is_traced, require_same_shapes
 from jaxopt_lab.core.staging import stage
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.linear.dense import row_sums
@@ -106,7 +106,7 @@ class Space(abc.ABC):
         like = self.like
         x0 = jax.tree.map(lambda leaf: as_array("x0", leaf), x0, is_leaf=is_number_list)
         require_same_shapes("x0", x0, "a point of the space", like)
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((x0, self))):
+        if not any(map(is_traced, jax.tree.leaves((x0, self)))):
             with jax.ensure_compile_time_eval():
                 if not self.holds(x0):
                     raise ValueError(f"x0 is not a point of this {type(self).__name__} space: {x0}.")
