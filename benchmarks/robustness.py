@@ -146,23 +146,23 @@ def plot_profiles(rows, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")
-    colours = dict.fromkeys(row["solver"].removesuffix(", tight") for row in rows)
+    methods = list(dict.fromkeys(row["solver"].removesuffix(", tight") for row in rows))
+    styles = {
+        solver: {
+            "color": f"C{methods.index(solver.removesuffix(', tight'))}",
+            "linestyle": "--" if solver.endswith("tight") else "-",
+            "linewidth": 2.5 if solver == OURS else 1,
+        }
+        for solver in {row["solver"] for row in rows}
+    }
     for axes, bounds in zip(figure.subplots(1, 2, sharey=True), (False, True)):
-        solvers = groups(rows, bounds)
-        costs = np.array(
-            [[max(run["cost"], 1) if run["solved"] else np.inf for run in runs] for runs in solvers.values()]
-        )
-        limits = np.geomspace(1, 256, 400)
-        for solver, cost in zip(solvers, costs):
-            shares = [np.mean(np.isfinite(cost) & (cost <= limit * costs.min(axis=0))) for limit in limits]
-            colour = f"C{list(colours).index(solver.removesuffix(', tight'))}"
-            style = {"linestyle": "--" if solver.endswith("tight") else "-", "linewidth": 2.5 if solver == OURS else 1}
-            axes.step(limits, shares, colour, where="post", label=solver, **style)
-        axes.set_xscale("log", base=2)
-        axes.set(xlim=(1, 256), ylim=(0, 1), title="With bounds" if bounds else "Without bounds")
-        axes.set_xlabel("evaluations, as a multiple of the fewest")
-        axes.legend(loc="lower right", fontsize=8)
-    figure.axes[0].set_ylabel("share of runs solved")
+        costs = {
+            solver: [max(run["cost"], 1) if run["solved"] else np.inf for run in runs]
+            for solver, runs in groups(rows, bounds).items()
+        }
+        jl.plot.profiles(costs, limit=256, styles=styles, ax=axes)
+        axes.set(title="With bounds" if bounds else "Without bounds", xlabel="evaluations, as a multiple of the fewest")
+        axes.label_outer()
     figure.savefig(path, dpi=110)
 
 

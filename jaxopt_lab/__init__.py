@@ -1,6 +1,6 @@
 """The optimization methods of machine learning, on JAX."""
 
-from jaxopt_lab import dp, em
+from jaxopt_lab import dp, em, plot
 from jaxopt_lab.constrained.constraints import Equality, Inequality
 from jaxopt_lab.constrained.programs import linprog, quadprog
 from jaxopt_lab.constrained.svm import svm
@@ -112,6 +112,7 @@ __all__ = [
     "maximum_likelihood",
     "minimize",
     "nystrom",
+    "plot",
     "quadprog",
     "root",
     "schedule",
