@@ -74,7 +74,7 @@ def linprog(
 
     The options and the result are those of `quadprog`.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.linprog([-3, -5], A_ub=[[1, 0], [0, 2], [3, 2]], b_ub=[4, 12, 18])
         >>> print(result.x.round(4), result.multipliers.ub.round(4))

@@ -65,7 +65,7 @@ def svm(
 
     `history`, `progress` and `state` are as for every iterative call.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> fit = jl.svm([[0, 0], [1, 0], [3, 0], [4, 1]], ["a", "a", "b", "b"], 10, kernel="linear")
         >>> print(fit.coef.round(3) + 0, fit.intercept.round(3), fit.support, fit.predict([[2.5, 0]]))

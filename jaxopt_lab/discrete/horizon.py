@@ -45,7 +45,7 @@ def finite_horizon(
         `values` (horizon + 1, state), `policy` (horizon, state), and from `start` the `value`, the states in `path`
         and the actions in `x`. Where transitions are random, the path takes the likeliest state at each step.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.dp.finite_horizon([[3, 5], [1, 0]], [[0, 1], [1, 0]], horizon=3)
         >>> print(result.value, result.x, result.path)

@@ -51,7 +51,7 @@ def shortest_paths(lengths: Any, source: Any = 0) -> RouteResult:
         The distances in `x`, `predecessors`, and `path(target)`. A cycle of negative length within reach gives
         `UNBOUNDED`.
 
-    Example:
+    Examples:
         >>> from math import inf
         >>> import jaxopt_lab as jl
         >>> result = jl.dp.shortest_paths([[0, 4, 1], [inf, 0, inf], [inf, 2, 0]])

@@ -67,7 +67,7 @@ def fit(
         progress: Show a progress bar.
         state: The `state` of an earlier result, to resume from.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.em.fit(jl.em.GaussianMixture(2), [-1, 0, 1, 9, 10, 11])
         >>> print(sorted(result.x["means"][:, 0].round(2).tolist()), f"{result.value:.3f}", result.success)

@@ -48,6 +48,7 @@ class KMeans(Model):
         return self.query(KMeans.labels, params, self.read(data, None, None, False))
 
     def inertia(self, params: Params, data: Any, weights: Any = None) -> Array:
+        """The weighted sum of squared distances from each row to its nearest centre."""
         return self.query(KMeans._tally, params, self.read(data, weights, None, False)).inertia
 
     def num_parameters(self, d: int, n: int = 1) -> int:
