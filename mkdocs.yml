@@ -33,9 +33,11 @@ plugins:
             docstring_section_style: list
             heading_level: 3
             members: false
+            members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
