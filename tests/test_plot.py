@@ -260,7 +260,7 @@ def touching(ax, name, here):
     "solver",
     [
         jl.GradientDescent(0.2),
-        jl.Newton(pure=True),
+        *thorough(jl.Newton(pure=True)),
         *thorough(jl.GradientDescent(), jl.GradientDescent(lambda step: 0.3 / (step + 1)), jl.Newton()),
     ],
     ids=["rate", "pure", "search", "schedule", "newton"],

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lab.core.result import Result
@@ -39,7 +40,7 @@ def ellipses(
     is_pair = plane.shape == (2,) and plane.dtype.kind in "iu"
     if not is_pair or not ((-d <= plane) & (plane < d)).all() or plane[0] % d == plane[1] % d:
         raise ValueError(f"columns must be two different indices among the model's {d} columns, but got {columns}.")
-    checked = model.checked("params", arrays, (d, 1), np.result_type(np.float32, *arrays.values()))
+    checked = model.checked("params", arrays, (d, 1), jnp.result_type(float, *arrays.values()))
     host = {name: np.asarray(array, float) for name, array in checked.items()}
     if data is not None and np.ndim(data) != 2:
         raise ValueError(f"data must have shape (n, {d}), but has {np.shape(data)}.")
