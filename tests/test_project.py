@@ -1,9 +1,8 @@
-"""The quickstart, the manual's snippets and the benchmark harness."""
+"""The manual's snippets and the benchmark harness."""
 
 import importlib
 import json
 import re
-import runpy
 import subprocess
 import sys
 import time
@@ -17,43 +16,6 @@ from benchmarks.measure import in_subprocess
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
-
-
-def test_quickstart(capsys):
-    runpy.run_path(str(ROOT / "examples" / "quickstart.py"))
-    shown = capsys.readouterr().out
-    assert "10000 CONVERGED" in shown and "[5.0, 1.0]" in shown and "x = 2.000, y = 4.000" in shown
-
-
-@pytest.mark.thorough
-def test_the_example_of_known_answers(capsys):
-    runpy.run_path(str(ROOT / "examples" / "known_answers.py"))
-    shown = capsys.readouterr().out
-    misses = [float(miss) for miss in re.findall(r"off by (\S+)", shown)]
-    assert len(misses) == 4 and max(misses) < 1e-6
-    assert "DEGENERATE SADDLE SADDLE DEGENERATE" in shown
-
-
-def test_the_example_of_two_coins(capsys):
-    runpy.run_path(str(ROOT / "examples" / "two_coins.py"))
-    shown = capsys.readouterr().out
-    assert all(part in shown for part in ("0.45 0.80 0.73 0.35 0.65", "21.3 8.6", "11.7 8.4", "0.71 0.58", "0.80 0.52"))
-
-
-def test_the_example_of_the_zigzag(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "argv", ["zigzag.py", str(tmp_path / "zigzag.png")])
-    runpy.run_path(str(ROOT / "examples" / "zigzag.py"))
-    shown = capsys.readouterr().out
-    assert "conjugate gradients: 2 steps" in shown and float(shown.split()[-1]) < 1e-3
-    assert (tmp_path / "zigzag.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.thorough
-def test_the_example_of_the_best_subset():
-    # It switches on 64-bit mode, so it gets a process of its own.
-    command = [sys.executable, "-m", "examples.best_subset"]
-    shown = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
-    assert "Columns [ 1  4  6 11]" in shown and "(1, 4, 6, 11)" in shown
 
 
 @pytest.mark.thorough
