@@ -11,7 +11,7 @@ from jaxopt_lab.constrained.newton import factored_size
 from jaxopt_lab.constrained.program import Program
 from jaxopt_lab.core.arrays import pick
 from jaxopt_lab.core.entries import is_sparse, read_entries
-from jaxopt_lab.core.inputs import as_array, at_least_single, is_traced, require_finite
+from jaxopt_lab.core.inputs import as_real, at_least_single, is_traced, require_finite
 from jaxopt_lab.linear.sparse import SparseMatrix
 from jaxopt_lab.smooth.bounds import Box
 
@@ -90,15 +90,8 @@ def _is_open(side: Any) -> bool:
     return side is None or (not is_traced(side) and not side.ndim and bool(np.isinf(side)))
 
 
-def _real(name: str, value: Any) -> Any:
-    array = as_array(name, value)
-    if array.dtype.kind == "c":
-        raise TypeError(f"{name} must be real, but has dtype {array.dtype}.")
-    return array
-
-
 def _vector(name: str, value: Any) -> Any:
-    array = _real(name, value)
+    array = as_real(name, value)
     if sum(length != 1 for length in array.shape) > 1 and array.size:
         raise ValueError(f"{name} must be a vector, but has shape {array.shape}. Use jax.vmap for a batch.")
     return array if array.ndim == 1 else array.ravel()
@@ -108,7 +101,7 @@ def _matrix(name: str, value: Any, rows: int, columns: int, sources: str) -> Any
     if rows * columns > MAX_ENTRIES:
         raise ValueError(f"{name} is held dense, and may have up to {MAX_ENTRIES} entries, zeros included. Try HiGHS.")
     sparse = isinstance(value, SparseMatrix) or is_sparse(value)
-    matrix = value if sparse else _real(name, value)
+    matrix = value if sparse else as_real(name, value)
     # One row may come as a vector.
     if tuple(matrix.shape) != (rows, columns) and not (rows <= 1 and not sparse and matrix.size == rows * columns):
         raise ValueError(f"{name} must have shape {(rows, columns)} to match {sources}, but has {tuple(matrix.shape)}.")
@@ -118,9 +111,9 @@ def _matrix(name: str, value: Any, rows: int, columns: int, sources: str) -> Any
         return matrix if matrix.shape == (rows, columns) else matrix.reshape(rows, columns)
     i, j, values, *_ = matrix.entries() if isinstance(matrix, SparseMatrix) else read_entries(name, matrix)
     if any(map(is_traced, (i, j, values))):
-        return jnp.zeros((rows, columns), values.dtype).at[i, j].add(_real(name, values))
+        return jnp.zeros((rows, columns), values.dtype).at[i, j].add(as_real(name, values))
     dense = np.zeros((rows, columns), values.dtype)
-    np.add.at(dense, (i, j), _real(name, values))
+    np.add.at(dense, (i, j), as_real(name, values))
     return dense
 
 

@@ -15,7 +15,7 @@ from jaxopt_lab.constrained.kernels import Gram, Kernel
 from jaxopt_lab.constrained.machine import SVMResult, class_pairs, read_rows
 from jaxopt_lab.core.arrays import epsilon, pick, ratio
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
-from jaxopt_lab.core.inputs import as_args, as_array, as_float, is_traced, require_choice, require_count, restored
+from jaxopt_lab.core.inputs import as_args, as_array, as_real, is_traced, require_choice, require_count, restored
 from jaxopt_lab.core.loop import Controls, is_solved, non_negative
 from jaxopt_lab.core.precision import matmul
 from jaxopt_lab.core.result import History, Result
@@ -96,7 +96,7 @@ def svm(
 
 
 def _positive(name: str, value: Any, dtype: Any) -> Any:
-    array = as_float(name, value).astype(dtype)
+    array = as_real(name, value).astype(dtype)
     if not is_traced(array) and not np.all((np.asarray(array) >= 0) & np.isfinite(array)):
         raise ValueError(f"{name} must be finite and not negative.")
     return array
@@ -104,16 +104,22 @@ def _positive(name: str, value: Any, dtype: Any) -> Any:
 
 def _read_labels(y: Any, n: int) -> tuple[tuple[Any, ...], Any]:
     """The classes, and each sample's index among them. It is -1 for a traced label that is in neither."""
-    traced = any(map(is_traced, jax.tree.leaves(y)))
-    y = as_array("y", y) if traced else np.asarray(y)
+    traced, masked = any(map(is_traced, jax.tree.leaves(y))), np.ma.isMaskedArray(y) and np.ma.is_masked(y)
+    try:
+        y = as_array("y", y) if traced else np.asarray(y)
+    except ValueError as error:
+        raise TypeError(f"y must be a vector of labels: {error}") from None
     if y.shape not in ((n,), (n, 1)):
         raise ValueError(f"y must have one label for each of the {n} samples, but has shape {y.shape}.")
     y = y.ravel()
     if traced:
         return (-1, 1), jnp.where(y == 1, 1, jnp.where((y == 0) | (y + 1 == 0), 0, -1)).astype(np.int32)
-    if any(label is None or str(label) in ("nan", "<NA>") for label in set(y.tolist())):
+    if masked or any(label is None or str(label) in ("nan", "<NA>", "NaT") for label in set(y.tolist())):
         raise ValueError("y has missing labels.")
-    classes, codes = np.unique(y, return_inverse=True)
+    try:
+        classes, codes = np.unique(y, return_inverse=True)
+    except TypeError as error:
+        raise TypeError(f"y must hold labels of one kind, which can be sorted: {error}") from None
     if len(classes) < 2:
         raise ValueError(f"y must hold at least two classes, but holds only {classes}.")
     return tuple(classes.tolist()), codes.astype(np.int32)
@@ -122,8 +128,8 @@ def _read_labels(y: Any, n: int) -> tuple[tuple[Any, ...], Any]:
 def _read_kernel(kernel: Any, gamma: Any, degree: int, coef0: Any, args: tuple[Any, ...], X: Any) -> Kernel:
     require_count("degree", degree, 1)
     numbers = (
-        None if gamma is None else non_negative("gamma", gamma).astype(X.dtype),
-        non_negative("coef0", coef0).astype(X.dtype),
+        None if gamma is None else _positive("gamma", non_negative("gamma", gamma), X.dtype),
+        _positive("coef0", non_negative("coef0", coef0), X.dtype),
     )
     if not callable(kernel):
         require_choice("kernel", kernel, kernels.NAMES)

@@ -54,7 +54,10 @@ def _positions(matrix: Any) -> tuple[Any, Any]:
 
 
 def _is_sparse_frame(matrix: Any) -> bool:
-    return hasattr(getattr(matrix, "sparse", None), "to_coo")
+    """One that leaves out another value than zero, as pandas does NaN by default, is read as dense."""
+    if not hasattr(getattr(matrix, "sparse", None), "to_coo") or matrix.ndim != 2:
+        return False
+    return all(dtype.fill_value == 0 for dtype in matrix.dtypes)
 
 
 def _on_host(array: Any) -> Any:

@@ -41,14 +41,36 @@ def as_array(name: str, value: Any) -> Any:
         return jnp.asarray(value)
     try:
         if np.ma.isMaskedArray(value):
-            value = np.ma.filled(value * 1.0, np.nan)
+            value = np.ma.filled(value * 1.0, np.nan) if np.ma.is_masked(value) else value.data
         elif hasattr(value, "to_numpy") and value.to_numpy().dtype == object:
             value = value.to_numpy(dtype=float, na_value=np.nan)
         array = np.asarray(value)
+        if array.dtype == object and all(isinstance(item, numbers.Number | np.bool_) for item in array.flat):
+            array = array.astype(float)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{name} must hold numbers, but got {type(value).__name__} of dtype {array.dtype}.")
+    return _fit_for_jax(array)
+
+
+def _fit_for_jax(array: np.ndarray) -> np.ndarray:
+    """JAX refuses a foreign byte order and long doubles, and silently wraps integers that are too wide for it."""
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder())
+    if array.dtype.char in "gG":
+        return array.astype(float if array.dtype.kind == "f" else complex)
+    if array.dtype.kind in "iu" and (held := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
+        limits = np.iinfo(held)
+        if array.min(initial=0) < limits.min or array.max(initial=0) > limits.max:
+            return array.astype(float)
+    return array
+
+
+def as_real(name: str, value: Any) -> Any:
+    array = as_array(name, value)
+    if array.dtype.kind == "c":
+        raise TypeError(f"{name} must be real, but has dtype {array.dtype}.")
     return array
 
 

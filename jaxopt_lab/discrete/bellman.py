@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import UNCHECKED, PyTree, epsilon, pick, pytree
-from jaxopt_lab.core.inputs import as_array, as_float, is_traced
+from jaxopt_lab.core.inputs import as_float, as_real, is_traced
 from jaxopt_lab.core.loop import first_failure
 from jaxopt_lab.core.precision import matmul
 from jaxopt_lab.core.result import Result, Status
@@ -67,9 +67,7 @@ def exact(value: Array, steps: Any, *failures: tuple[Array, Status]) -> dict[str
 
 
 def read_costs(name: str, costs: Any, maximize: bool) -> Any:
-    costs = as_float(name, costs)
-    if costs.dtype.kind == "c":
-        raise TypeError(f"{name} must be real, but has dtype {costs.dtype}.")
+    costs = as_float(name, as_real(name, costs))
     if not is_traced(costs) and not np.all(np.asarray(costs) < np.inf if maximize else np.asarray(costs) > -np.inf):
         raise ValueError(f"{name} holds NaN, or an infinity of the sign that is sought.")
     return costs
@@ -77,7 +75,7 @@ def read_costs(name: str, costs: Any, maximize: bool) -> Any:
 
 def read_transitions(transitions: Any, costs: Any, staged: bool) -> tuple[Any, bool]:
     """Next states or their probabilities, checked against costs (..., state, action), and which of the two it is."""
-    transitions = as_array("transitions", transitions)
+    transitions = as_real("transitions", transitions)
     states, actions = costs.shape[-2:]
     shape, whole = transitions.shape, jnp.issubdtype(transitions.dtype, jnp.integer)
     certain = whole and shape[-2:] == (states, actions) and len(shape) <= 2 + staged

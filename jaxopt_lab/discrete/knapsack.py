@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import is_finite, pick
-from jaxopt_lab.core.inputs import as_array, as_float, is_traced, require_finite
+from jaxopt_lab.core.inputs import as_float, as_real, is_traced, require_finite
 from jaxopt_lab.core.paths import walk
 from jaxopt_lab.core.result import Result, Status
 from jaxopt_lab.discrete import bellman
@@ -32,7 +32,7 @@ def knapsack(values: Any, weights: Any, capacity: int) -> Result:
         >>> print(result.x, result.value)
         [False  True  True] 220.0
     """
-    values, weights, capacity = as_array("values", values), as_array("weights", weights), as_array("capacity", capacity)
+    values, weights, capacity = as_real("values", values), as_real("weights", weights), as_real("capacity", capacity)
     if values.ndim != 1 or weights.shape != values.shape:
         raise ValueError(
             f"values and weights must be vectors of one length, but have {values.shape} and {weights.shape}."
@@ -45,6 +45,7 @@ def knapsack(values: Any, weights: Any, capacity: int) -> Result:
     room = int(capacity)
     if not is_traced(weights):
         weights = np.asarray(weights)
+        require_finite("weights", weights)
         if not _is_whole(weights):
             raise ValueError(
                 "weights must be whole numbers, zero or more. For others, use jl.linprog with integrality."

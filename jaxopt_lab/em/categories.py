@@ -124,6 +124,10 @@ class Multinomial(_Categories, Tallied):
     trials: int | None = static(None)
     support: ClassVar = "zero or more, in rows that are whole or wholly missing"
 
+    def __post_init__(self) -> None:
+        if self.trials is not None:
+            require_count("trials", self.trials, 1)
+
     def shapes(self, k: int, d: int) -> Shapes:
         return {"probs": (k, d)}
 

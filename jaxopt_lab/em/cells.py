@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxopt_lab.core.arrays import UNCHECKED, pick
 from jaxopt_lab.core.entries import is_sparse, read_entries
-from jaxopt_lab.core.inputs import as_float, is_traced
+from jaxopt_lab.core.inputs import as_float, as_real, is_traced
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import even_split
@@ -22,7 +22,8 @@ _LONGEST_RUN = 16
 
 def read_cells(matrix: Any, weights: Any) -> Data:
     """Each cell (y, x) becomes a row of data that weighs its count. Every `lane` of them have one y."""
-    shape = np.shape(matrix)
+    matrix = matrix if is_sparse(matrix) else as_float("data", as_real("data", matrix))
+    shape = matrix.shape
     if len(shape) != 2 or 0 in shape:
         raise ValueError(f"data must be a matrix of counts that is not empty, but has shape {shape}.")
     cells, counts, run = _nonzeros(matrix)
@@ -40,11 +41,11 @@ def _nonzeros(matrix: Any) -> tuple[Any, Any, int]:
     """The cells (n, 2) that may hold a count, the counts, and the length of a run."""
     if is_sparse(matrix):
         rows, columns, counts, *_ = read_entries("data", matrix)
+        counts = as_real("data", counts)
         if any(map(is_traced, (rows, columns, counts))):
             return jnp.stack([rows, columns], axis=1).astype(np.int32), counts, 1
         order = np.argsort(rows, kind="stable") if np.any(rows[1:] < rows[:-1]) else slice(None)
         return _in_runs(rows[order], columns[order], counts[order])
-    matrix = as_float("data", matrix)
     if is_traced(matrix):
         return np.indices(matrix.shape, np.int32).reshape(2, -1).T, matrix.ravel(), matrix.shape[1]
     rows, columns = np.nonzero(np.asarray(matrix))

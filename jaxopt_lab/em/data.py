@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lab.core.arrays import pytree, static
-from jaxopt_lab.core.inputs import as_array, as_float, is_traced, known_nonfinite
+from jaxopt_lab.core.inputs import as_float, as_real, is_traced, known_nonfinite
 
 
 @pytree
@@ -74,7 +74,7 @@ def as_rows(data: Any) -> Any:
 def checked_weights(weights: Any, count: int, dtype: Any, unit: str = "row") -> Any:
     if weights is None:
         return None
-    weights = as_array("weights", weights).astype(dtype)
+    weights = as_real("weights", weights).astype(dtype)
     if weights.shape != (count,):
         raise ValueError(f"weights must have shape {(count,)}, one for each {unit}, but has {weights.shape}.")
     if not is_traced(weights) and (known_nonfinite(weights) or np.asarray(weights).min() < 0):

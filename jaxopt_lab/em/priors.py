@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import pick, pytree
-from jaxopt_lab.core.inputs import as_array, is_traced, require_finite
+from jaxopt_lab.core.inputs import as_real, is_traced, require_finite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Prior:
         fields = {}
         for field, full in self.shapes(shape).items():
             label = f"{name}.{field}"
-            value = fields[field] = as_array(label, getattr(self, field)).astype(dtype)
+            value = fields[field] = as_real(label, getattr(self, field)).astype(dtype)
             require_finite(label, value)
             if value.ndim > len(full) or any(a not in (1, b) for a, b in zip(value.shape[::-1], full[::-1])):
                 raise ValueError(f"{label} must broadcast to shape {full}, but has shape {value.shape}.")

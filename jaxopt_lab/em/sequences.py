@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lab.core.inputs import as_array, as_float, is_traced
+from jaxopt_lab.core.inputs import as_array, as_float, as_real, is_traced
 from jaxopt_lab.em.data import Data, as_rows, checked_data, checked_weights, coarse
 
 # Turns an array with an entry for each row of the lanes into the form that the sequences came in.
@@ -34,10 +34,10 @@ def read_sequences(data: Any, weights: Any, lengths: Any, missing: bool) -> tupl
 
 
 def _is_list_of_sequences(data: Any) -> bool:
-    if not isinstance(data, list | tuple) or not data or not all(np.ndim(item) for item in data[:1]):
+    if not isinstance(data, list | tuple) or not data or not as_array("data", data[0]).ndim:
         return False
-    if all(isinstance(item, list | tuple) for item in data) and len({np.shape(item) for item in data}) == 1:
-        shape = np.shape(data[0])
+    if all(isinstance(item, list | tuple) for item in data) and len(set(map(len, data))) == 1:
+        shape = as_array("data", data[0]).shape
         if len(shape) == 1 and shape[0] > 1 and len(data) > 1:
             raise ValueError(
                 f"data could be {len(data)} sequences of {shape[0]} steps, or one with {shape[0]} columns. "
@@ -48,7 +48,7 @@ def _is_list_of_sequences(data: Any) -> bool:
 
 
 def _checked_lengths(lengths: Any) -> Any:
-    lengths = as_array("lengths", lengths)
+    lengths = as_real("lengths", lengths)
     if lengths.ndim != 1 or (not is_traced(lengths) and not np.all(np.asarray(lengths) % 1 == 0)):
         raise ValueError(f"lengths must be a vector of whole numbers, but is {lengths}.")
     if not is_traced(lengths) and np.any(np.asarray(lengths) < 0):

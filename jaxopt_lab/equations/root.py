@@ -88,12 +88,13 @@ def root(
 
 def _read_bracket(bracket: Any, x0: Any) -> tuple[list[Any], Any, list[Any]]:
     """The ends, an example of the variable, and the points to try first."""
-    if not hasattr(bracket, "__len__") or len(bracket) != 2:
+    if not hasattr(bracket, "__len__") or getattr(bracket, "ndim", 1) == 0 or len(bracket) != 2:
         raise TypeError(f"bracket must be a pair of numbers, but got {bracket!r}.")
     points = [*bracket] if x0 is None else [*bracket, x0]
-    arrays = [as_float(name, point) for name, point in zip(("bracket", "bracket", "x0"), points)]
-    for array in arrays:
-        require_finite("bracket", array)
+    names = "bracket", "bracket", "x0"
+    arrays = [as_float(name, point) for name, point in zip(names, points)]
+    for name, array in zip(names, arrays):
+        require_finite(name, array)
         if array.size != 1 or array.dtype.kind == "c":
             raise ValueError(
                 "A bracket is for one real variable, so its ends and x0 are numbers. Use jax.vmap for many."

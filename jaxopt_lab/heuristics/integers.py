@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import pick
-from jaxopt_lab.core.inputs import as_array, is_traced, require_count
+from jaxopt_lab.core.inputs import as_real, is_traced, require_count
 from jaxopt_lab.heuristics import draws
 from jaxopt_lab.heuristics.region import Region
 from jaxopt_lab.heuristics.space import Space
@@ -42,7 +42,7 @@ class Integers(Space):
         lower, upper = _whole("lower", lower), _whole("upper", upper)
         try:
             shape = np.broadcast_shapes(lower.shape, upper.shape, shape)
-        except ValueError:
+        except (TypeError, ValueError):
             raise ValueError(f"lower {lower.shape}, upper {upper.shape} and shape {shape} do not broadcast.") from None
         if not math.prod(shape):
             raise ValueError("lower and upper are empty.")
@@ -139,7 +139,7 @@ class Bits(Integers):
 
 
 def _whole(name: str, value: Any) -> Any:
-    array = as_array(name, value)
+    array = as_real(name, value)
     if not is_traced(array):
         array = np.asarray(array)
         if not np.all((array == np.floor(array)) & (array >= -_LARGEST) & (array <= _LARGEST)):

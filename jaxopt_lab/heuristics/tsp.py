@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.implicit import constant
-from jaxopt_lab.core.inputs import as_float, is_traced
+from jaxopt_lab.core.inputs import as_float, as_real, is_traced
 from jaxopt_lab.core.result import Result
 from jaxopt_lab.heuristics.annealing import SimulatedAnnealing
 from jaxopt_lab.heuristics.ants import AntColony
@@ -70,14 +70,12 @@ def tsp(
 
 
 def _read(distances: Any) -> Any:
-    distances = as_float("distances", distances)
+    distances = as_float("distances", as_real("distances", distances))
     if distances.ndim != 2 or distances.shape[0] != distances.shape[1] or not distances.size:
         raise ValueError(
             f"distances must be a square matrix, but has shape {distances.shape}. "
             "For coordinates p, pass jnp.linalg.norm(p[:, None] - p, axis=2)."
         )
-    if distances.dtype.kind == "c":
-        raise TypeError("distances must be real.")
     if len(distances) > _MAX_CITIES:
         raise ValueError(f"distances has {len(distances)} cities, and the most is {_MAX_CITIES}.")
     if not is_traced(distances):

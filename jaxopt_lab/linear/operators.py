@@ -62,7 +62,7 @@ def read_like(like: PyTree) -> PyTree:
 
 def as_square_matrix(name: str, matrix: Any) -> Any:
     matrix = as_matrix(name, matrix)
-    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
         raise ValueError(
             f"{name} must be a square matrix or a function, but has shape {matrix.shape}. Use jax.vmap for a batch."
         )

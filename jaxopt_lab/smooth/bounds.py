@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, spread
-from jaxopt_lab.core.inputs import as_array, is_number_list, is_traced
+from jaxopt_lab.core.inputs import as_real, is_number_list, is_traced
 
 _FORM = (
     "bounds must be a tuple (lower, upper) whose sides are scalars, arrays or pytrees that match the variables. "
@@ -93,7 +93,7 @@ def _read_side(name: str, side: Any, x: PyTree, absent: float) -> tuple[Any, ...
         pairs = spread(side, x, is_leaf)
     except ValueError as error:
         raise ValueError(f"{_FORM} The {name} side does not match: {error}") from None
-    return tuple(_fitted(name, as_array("bounds", _filled(bound, absent)), leaf) for bound, leaf in pairs)
+    return tuple(_fitted(name, as_real("bounds", _filled(bound, absent)), leaf) for bound, leaf in pairs)
 
 
 def _filled(bound: Any, absent: float) -> Any:

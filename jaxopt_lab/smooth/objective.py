@@ -55,7 +55,7 @@ class Objective:
     def of_tree(self, x: PyTree) -> tuple[Array, PyTree]:
         output = self.function(x)
         value, aux = output if self.has_aux else (output, None)
-        return (value if self.sign > 0 else -value).reshape(()), aux
+        return jnp.reshape(value if self.sign > 0 else -value, ()), aux
 
     def at_tree(self, x: PyTree) -> Point:
         """The point in the user's structure. The gradient of a complex leaf points uphill, as JAX's does not."""
