@@ -16,6 +16,7 @@ from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.equations.residuals import Residuals
 from jaxopt_lab.equations.stepping import ResidualStepInfo, take_step
 from jaxopt_lab.smooth.bounds import Box
+from jaxopt_lab.smooth.solver import require_settings
 
 # By default a Jacobian is formed up to these numbers of columns and entries, and on request up to the last.
 _DENSE_COLUMNS, _DENSE_ENTRIES, _MAX_DENSE_COLUMNS = 1000, 2**27, 10_000
@@ -78,6 +79,7 @@ class ResidualSolver(abc.ABC):
         return _step(self, function, Box.of(bounds, state.x), state, current_schedule())
 
     def is_matrix_free(self, rows: int, columns: int) -> bool:
+        require_settings(self)
         if self.matrix_free is None:
             return columns > _DENSE_COLUMNS or rows * columns > _DENSE_ENTRIES
         if not self.matrix_free and columns > _MAX_DENSE_COLUMNS:

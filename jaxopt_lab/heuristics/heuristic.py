@@ -23,6 +23,7 @@ from jaxopt_lab.heuristics.region import Region
 from jaxopt_lab.heuristics.revaluing import revalued
 from jaxopt_lab.heuristics.space import Space, require_space
 from jaxopt_lab.smooth.bounds import Box
+from jaxopt_lab.smooth.solver import require_settings
 
 # A gain counts as progress if it closes this share of the gap to the best value of any run.
 PROGRESS = 1e-3
@@ -148,6 +149,7 @@ class Heuristic(abc.ABC):
         return region, x0
 
     def require_suited(self, space: Space) -> None:
+        require_settings(self)
         require_space(space)
         if not self.suits(space):
             where = "a box of real variables" if isinstance(space, Region) else f"a space of {type(space).__name__}"

@@ -10,7 +10,6 @@ import optax
 
 from jaxopt_lab.core.arrays import pytree
 from jaxopt_lab.core.inputs import require_range
-from jaxopt_lab.core.loop import non_negative
 from jaxopt_lab.core.staging import hold_functions
 from jaxopt_lab.smooth.nonlinear_cg import NonlinearCG
 from jaxopt_lab.smooth.rules import Rule
@@ -29,14 +28,6 @@ class _GradientRule(Rule):
         hold_functions(self, "learning_rate")
         for name, value in vars(self).items():
             require_range(name, value, below=1 if name in _DECAYS else float("inf"))
-
-    @property
-    def method(self) -> Solver:
-        # Checked at use, since a solver that is mapped over holds a batch of each number.
-        for name, value in vars(self).items():
-            if not callable(value):
-                non_negative(name, value)
-        return self
 
 
 @pytree

@@ -77,7 +77,7 @@ class NonlinearCG(LineSearchSolver):
 
     rule: str | Beta = static("hager-zhang")
     restart_every: int | None = static(None)
-    restart_overlap: Any = 0.2
+    restart_overlap: Any = dataclasses.field(default=0.2, metadata={"optional": True})
 
     def __post_init__(self) -> None:
         if not callable(self.rule):

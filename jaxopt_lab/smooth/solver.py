@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree
 from jaxopt_lab.core.inputs import as_args, as_float_tree, require_function
+from jaxopt_lab.core.loop import non_negative
 from jaxopt_lab.core.staging import call_compiled
 from jaxopt_lab.smooth.bounds import Box
 from jaxopt_lab.smooth.objective import Objective, Point
@@ -43,6 +44,15 @@ class Stride(NamedTuple):
     num_evals: Array
 
 
+def require_settings(solver: Any) -> None:
+    """Checked at use, since a solver that is mapped over holds a batch of each number."""
+    for field in dataclasses.fields(solver):
+        value = getattr(solver, field.name)
+        unset = value is None and field.metadata.get("optional", field.default is None)
+        if not (unset or callable(value) or field.metadata.get("static")):
+            non_negative(field.name, value)
+
+
 class Solver(abc.ABC):
     """A method for smooth problems."""
 
@@ -53,6 +63,7 @@ class Solver(abc.ABC):
     @property
     def method(self) -> "Solver":
         """The solver that does the work, where an option chooses between two kinds."""
+        require_settings(self)
         return self
 
     @property
