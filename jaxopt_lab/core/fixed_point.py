@@ -26,7 +26,7 @@ _FORGETTING = 0.9
 # Two steps tend to understate the slowness.
 _CAUTION = 1.5
 # The estimate assumes a steady rate, which holds only this near the limit. Further off it may be on a plateau.
-_LINEAR_RANGE = 0.02
+LINEAR_RANGE = 0.02
 # Steps that neither shrink nor keep their heading, before rounding is taken to be the limit.
 _MAX_JITTERS = 3
 # An update with no objective may swing about its limit, so its steps are given longer to shrink.
@@ -208,7 +208,7 @@ def _trip(update: Update, c: _Carry, method: Method) -> tuple[_Carry, Report]:
         error=error,
         steps=accepted & ~starting,
         at_rest=accepted,
-        verified=accepted & (error <= _LINEAR_RANGE) & (exhausted | ~leap.repels),
+        verified=accepted & (error <= LINEAR_RANGE) & (exhausted | ~leap.repels),
         exhausted=exhausted,
         failure=first_failure((~finite & ~leaping & ~landing, Status.NONFINITE)),
     )

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxopt_lab.core import fixed_point as iteration
-from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, largest, norm, pick, pytree, static
+from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, largest, norm, pick, pytree, ratio, static
 from jaxopt_lab.core.fixed_point import FixedPointState, Method, Update, units_of
 from jaxopt_lab.core.implicit import Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_args, as_float_tree, require_function, require_same_shapes
 from jaxopt_lab.core.loop import Controls, is_solved
-from jaxopt_lab.core.result import Result, unflattened
+from jaxopt_lab.core.result import Result, Status, unflattened
 from jaxopt_lab.core.staging import Staged, byte_size, stage
 from jaxopt_lab.core.tiles import run_tiled, tile_size
 from jaxopt_lab.linear.general import solve_general
@@ -64,15 +65,16 @@ def fixed_point(
     """
     require_function("update", update)
     x0 = as_float_tree("x0", x0)
-    staged, scored = stage(update, x0, as_args(args)), None
+    layout, staged, scored = Layout.of(x0), stage(update, x0, as_args(args)), None
     require_same_shapes("The output of update", staged.program.output, "x0", x0)
+    if any(new.kind == "c" != old.kind for new, old in zip(Layout.of(staged.program.output).dtypes, layout.dtypes)):
+        raise TypeError("The output of update is complex, but x0 is not. Make x0 complex.")
     if objective is not None:
         require_function("objective", objective)
         scored = stage(objective, x0, as_args(args))
         output = scored.program.output
         if getattr(output, "size", None) != 1 or output.dtype.kind == "c":
             raise TypeError(f"objective must return one real number, but returns {output}.")
-    layout = Layout.of(x0)
     controls = iteration.controls(tol, max_steps, history, progress, layout.dtype)
     return _solve(_Map(staged, scored, layout), x0, state, controls, Method(bool(accelerate), scored is not None))
 
@@ -137,7 +139,23 @@ def _run(method: Method, problem: _Problem) -> Result:
         units = units_of(jnp.maximum(jnp.maximum(jnp.abs(x), jnp.abs(following)), least), early)
         return Update(-map.value(x, following), following, early, lambda change: change / units, units)
 
-    return iteration.iterate(update, start, early, controls, method)
+    result = iteration.iterate(update, start, early, controls, method)
+    reach = jnp.clip(controls.tol, iteration.floor_tol(early.dtype) / 4, iteration.LINEAR_RANGE)
+    units = units_of(jnp.maximum(jnp.abs(result.x), least), early)
+    creeps = (result.status == Status.CONVERGED) & _creeps(map, result.x, units, reach)
+    status = pick(creeps, np.int32(Status.STALLED), result.status)
+    return dataclasses.replace(result, status=status, error=pick(creeps, 1, result.error))
+
+
+def _creeps(map: _Map, x: Array, units: Array, reach: Array) -> Array:
+    """Whether the step is still the same `reach` further on. Steps that differ only by rounding hide their rate."""
+
+    def ahead(point: Array, _: None) -> tuple[Array, Array]:
+        step = (map.following(point) - point) / units
+        return point + reach * units * ratio(step, largest(step)), step
+
+    here, there = jax.lax.scan(ahead, x, length=2)[1]
+    return (largest(here) > 4 * epsilon(x.dtype)) & jnp.all(jnp.abs(there - here) < largest(here) / 4)
 
 
 def _conditions(change: Array, problem: tuple[_Map, Array, Array]) -> tuple[Array, Array, Array]:
