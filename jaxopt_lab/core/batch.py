@@ -12,12 +12,13 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import PyTree, spread
 from jaxopt_lab.core.inputs import as_array, is_number_list, require_count
 from jaxopt_lab.core.schedule import current_schedule
-from jaxopt_lab.core.sharding import explicit_mesh
-from jaxopt_lab.core.staging import Fixed, Staged, byte_size, stage
+from jaxopt_lab.core.sharding import explicitly_split, map_parts, mesh_of, split_of
+from jaxopt_lab.core.staging import Fixed, Staged, byte_size, call_compiled, equations, stage
 from jaxopt_lab.core.tiles import even_split
 
 T = TypeVar("T")
 _MAPPED = object()
+_PLACING = frozenset({"shard_map", "sharding_constraint"})
 
 
 def batch(fn: Callable[..., T], in_axes: Any = 0, chunk_size: int | None = None) -> Callable[..., T]:
@@ -43,22 +44,49 @@ def batch(fn: Callable[..., T], in_axes: Any = 0, chunk_size: int | None = None)
     def batched(*args: Any, **kwargs: Any) -> T:
         inputs = jax.tree.map(_list_as_array, (args, kwargs), is_leaf=is_number_list)
         leaves, structure = jax.tree.flatten(inputs)
-        axes = _leaf_axes(in_axes, inputs)
-        arrays = [(as_array("A mapped argument", leaf), axis) for leaf, axis in zip(leaves, axes) if axis is not None]
-        size = _batch_size(arrays)
-        if explicit_mesh([array for array, _ in arrays]):
-            return jax.vmap(fn, in_axes)(*inputs[0], **inputs[1])
-        one = [jax.ShapeDtypeStruct(tuple(np.delete(a.shape, axis).tolist()), _dtype(a)) for a, axis in arrays]
+        axes: list[Any] = _leaf_axes(in_axes, inputs)
+        arrays = [as_array("A mapped argument", leaf) for leaf, axis in zip(leaves, axes) if axis is not None]
         # An unmapped Python integer stays concrete, as under `vmap`, since it may fix a shape.
         shared = [Fixed(leaf) if type(leaf) is int else leaf for leaf in leaves]
-        shared = [leaf if axis is None else _MAPPED for leaf, axis in zip(shared, axes)]
-        staged = stage(_call, one, (fn, structure, tuple(shared)), precise=False)
-        schedule = current_schedule()
-        problem_bytes = byte_size(one) + staged.program.temporary_bytes
-        limit = chunk_size or max(1, min(4 * schedule.max_tile, schedule.batch_bytes // max(problem_bytes, 1)))
-        return _map_chunks(staged, [a for a, _ in arrays], tuple(axis for _, axis in arrays), *even_split(size, limit))
+        call = fn, structure, tuple(leaf if axis is None else _MAPPED for leaf, axis in zip(shared, axes))
+        axes = [axis for axis in axes if axis is not None]
+        _require_one_size(list(zip(arrays, axes)))
+        if not mesh_of(arrays):
+            return _in_chunks(arrays, axes, call, chunk_size)
+        arrays = [jnp.moveaxis(array, axis, 0) if axis else array for array, axis in zip(arrays, axes)]
+        return call_compiled(_on_mesh, arrays, call, Fixed((split_of(arrays, len(arrays[0])), chunk_size)))
 
     return batched
+
+
+def _staged(arrays: list[Any], axes: list[int], call: tuple[Any, ...]) -> tuple[Staged, int]:
+    """The function for one problem, and about how many bytes it takes."""
+    one = [jax.ShapeDtypeStruct(tuple(np.delete(a.shape, axis).tolist()), _dtype(a)) for a, axis in zip(arrays, axes)]
+    staged = stage(_call, one, call, precise=False)
+    return staged, byte_size(one) + staged.program.temporary_bytes
+
+
+def _in_chunks(arrays: list[Any], axes: list[int], call: tuple[Any, ...], chunk_size: int | None) -> PyTree:
+    (staged, problem_bytes), schedule = _staged(arrays, axes, call), current_schedule()
+    limit = chunk_size or max(1, min(4 * schedule.max_tile, schedule.batch_bytes // max(problem_bytes, 1)))
+    return _map_chunks(staged, arrays, tuple(axes), *even_split(arrays[0].shape[axes[0]], limit))
+
+
+def _on_mesh(arrays: list[Array], call: tuple[Any, ...], options: Fixed) -> PyTree:
+    """Each device works through its own problems, and waits for the others only if `fn` itself spans the mesh."""
+    (split, chunk_size), axes = options.value, [0] * len(arrays)
+
+    def in_chunks(arrays: list[Array]) -> PyTree:
+        return _in_chunks(arrays, axes, call, chunk_size)
+
+    if split:
+        staged, _ = _staged(arrays, axes, call)
+        places = any(equation.primitive.name in _PLACING for equation in equations(staged.program.jaxpr))
+        if not places and not explicitly_split(staged) and split.can_copy(jax.tree.leaves(staged), arrays):
+            return split.separately(in_chunks, [True] * len(arrays), arrays)
+    if explicitly_split(arrays):
+        return jax.vmap(lambda arrays: _call(arrays, *call))(arrays)
+    return map_parts(in_chunks, split.parts if split else 1, arrays)
 
 
 def _list_as_array(leaf: Any) -> Any:
@@ -84,7 +112,7 @@ def _leaf_axes(in_axes: Any, inputs: tuple[tuple[Any, ...], dict[str, Any]]) -> 
         raise ValueError(f"in_axes={in_axes} does not match the {len(inputs[0])} positional arguments.") from error
 
 
-def _batch_size(arrays: list[tuple[Any, int]]) -> int:
+def _require_one_size(arrays: list[tuple[Any, int]]) -> None:
     for array, axis in arrays:
         if not -array.ndim <= axis < array.ndim:
             raise ValueError(f"in_axes maps axis {axis} of an argument with shape {array.shape}.")
@@ -93,7 +121,6 @@ def _batch_size(arrays: list[tuple[Any, int]]) -> int:
         raise ValueError(
             f"in_axes must map at least one argument, and all to one size, but the sizes are {sorted(sizes)}."
         )
-    return sizes.pop()
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, zeros_like
+from jaxopt_lab.core.arrays import UNCHECKED, PyTree, pick, zeros_like
 from jaxopt_lab.core.inputs import as_array, is_number_list
+from jaxopt_lab.core.sharding import in_parts, joined, num_parts
 
 
 def as_arrays(name: str, tree: PyTree) -> PyTree:
@@ -34,25 +36,53 @@ def num_rows(data: PyTree) -> int:
     return len(jax.tree.leaves(data)[0])
 
 
-def rows_from(data: PyTree, start: Any, size: int) -> PyTree:
+def slice_rows(data: PyTree, start: Any, size: int) -> PyTree:
     return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), data)
+
+
+def rows_from(data: PyTree, start: Any, size: int) -> PyTree:
+    """`slice_rows`, for data that may be split over a mesh. The compiler would gather them all to take a slice."""
+    if num_parts(data, num_rows(data)) == 1:
+        return slice_rows(data, start, size)
+    return take_rows(data, start + jnp.arange(size))
+
+
+def take_rows(data: PyTree, index: Array) -> PyTree:
+    """The rows at `index`, of which none repeats. On a mesh only these move, and they are split as the data are."""
+    rows = num_rows(data)
+    parts = num_parts(data, rows)
+    if parts == 1:
+        return jax.tree.map(lambda leaf: leaf.at[index].get(unique_indices=True, **UNCHECKED), data)
+    owner, place = jnp.divmod(index, rows // parts)
+
+    def take(leaf: Array) -> Array:
+        offered = leaf.at[:, place].get(**UNCHECKED)
+        owned = jnp.expand_dims(owner == jnp.arange(parts)[:, None], range(2, leaf.ndim))
+        taken = jnp.sum(pick(owned, offered, np.zeros((), leaf.dtype)), axis=0, dtype=leaf.dtype)
+        if len(index) % parts:
+            return taken
+        # The compiler splits both sides of a choice alike.
+        return lax.select(lax.optimization_barrier(np.True_), taken, joined(leaf[:, : len(index) // parts]))
+
+    return jax.tree.map(take, in_parts(data, parts))
 
 
 def add_trees(a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(jnp.add, a, b)
 
 
-def sum_over_batches(measure: Callable[[PyTree], PyTree], data: PyTree, size: int) -> PyTree:
+def sum_over_batches(
+    measure: Callable[[PyTree], PyTree], data: PyTree, size: int, read: Callable[..., PyTree] = rows_from
+) -> PyTree:
     """The sum of `measure(batch)` over consecutive batches of `size` rows, the last of which may be short."""
     count, rest = divmod(num_rows(data), size)
     if num_rows(data) <= size:
         return measure(data)
 
-    def add(total: PyTree, index: jax.Array) -> tuple[PyTree, None]:
-        return add_trees(total, measure(rows_from(data, index * size, size))), None
+    def add(total: PyTree, index: Array) -> tuple[PyTree, None]:
+        return add_trees(total, measure(read(data, index * size, size))), None
 
-    if rest:
-        first = measure(rows_from(data, count * size, rest))
-    else:
-        first = zeros_like(jax.eval_shape(measure, rows_from(data, 0, size)))
+    first = (
+        measure(read(data, count * size, rest)) if rest else zeros_like(jax.eval_shape(measure, read(data, 0, size)))
+    )
     return lax.scan(add, first, jnp.arange(count))[0]

@@ -16,7 +16,10 @@ _LARGEST_HOST_CHECK = 2**16
 
 
 def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+    """Whether the host cannot read `value`: it is traced, or other processes hold parts of it."""
+    if isinstance(value, jax.core.Tracer):
+        return True
+    return isinstance(value, Array) and not (value.is_fully_addressable or value.is_fully_replicated)
 
 
 def is_number_list(value: Any) -> bool:

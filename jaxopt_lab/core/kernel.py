@@ -18,6 +18,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxopt_lab.core.arrays import PyTree
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.sharding import is_on_one_device
 from jaxopt_lab.core.staging import equations
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ def as_one_kernel(
     It may not close over arrays, and the result must not be vmapped or differentiated.
     """
     # With several devices, the compiler may put collectives anywhere.
-    if not schedule.whole_loop_kernels or jax.device_count() > 1 or jax.__version_info__ >= _FIRST_UNTESTED_RELEASE:
+    if not schedule.whole_loop_kernels or not is_on_one_device() or jax.__version_info__ >= _FIRST_UNTESTED_RELEASE:
         return None
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(operands)
     if not all(map(_is_supported, equations(closed.jaxpr))) or not all(

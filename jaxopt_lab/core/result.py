@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, pytree
+from jaxopt_lab.core.inputs import is_traced
 
 
 class Status(enum.IntEnum):
@@ -136,7 +137,7 @@ class Result:
         if np.ndim(self.status) == 0:
             (status,) = counts
             return f"{status.name} after {self.num_steps} steps, error {self.error:.2e}. {status.message}"
-        total = np.size(self.status)
+        total = sum(counts.values())
         return "\n".join(f"{n} of {total} {status.name}. {status.message}" for status, n in counts.items())
 
     def check(self) -> Self:
@@ -148,7 +149,11 @@ class Result:
     def _counts(self) -> dict[Status, int]:
         if isinstance(self.status, jax.core.Tracer):
             raise TypeError("message and check() need concrete values. Under jit or vmap, use success or status.")
-        return {Status(code): int(n) for code, n in zip(*np.unique(np.asarray(self.status), return_counts=True))}
+        codes: Any = self.status
+        if is_traced(codes):
+            # Asking the other processes would hang unless all of them asked too.
+            codes = np.concatenate(list({str(s.index): np.ravel(s.data) for s in codes.addressable_shards}.values()))
+        return {Status(code): int(n) for code, n in zip(*np.unique(np.asarray(codes), return_counts=True))}
 
     def __repr__(self) -> str:
         name = type(self).__name__

@@ -19,6 +19,7 @@ from jaxopt_lab.core.captures import is_hashable, snapshot
 from jaxopt_lab.core.inputs import as_array, is_number_list, is_traced
 from jaxopt_lab.core.precision import ASKING_SLOWS_CPU, by_platform
 from jaxopt_lab.core.schedule import current_schedule
+from jaxopt_lab.core.sharding import placed_as_traced
 
 _CACHE_SIZE = 128
 _DYNAMIC = object()
@@ -59,7 +60,8 @@ class Staged:
     program: Program = static()
 
     def __call__(self, x: PyTree) -> PyTree:
-        outputs = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.constants, *jax.tree.leaves(x), *self.operands)
+        jaxpr, inputs = self.program.jaxpr, [*self.constants, *jax.tree.leaves(x), *self.operands]
+        outputs = placed_as_traced(functools.partial(jax.core.eval_jaxpr, jaxpr, []), jaxpr.in_avals)(*inputs)
         return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
 
 

@@ -12,8 +12,8 @@ from jax.custom_batching import custom_vmap
 from jaxopt_lab.core.arrays import PyTree, select
 from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.core.sharding import gathered
-from jaxopt_lab.core.staging import byte_size
+from jaxopt_lab.core.sharding import split_of
+from jaxopt_lab.core.staging import Staged, byte_size
 
 T = TypeVar("T")
 Batched = Callable[[int, PyTree, PyTree], PyTree]  # (size, which leaves are mapped, operands) -> outputs
@@ -35,16 +35,39 @@ def axes_of(mapped: PyTree) -> PyTree:
     return jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)
 
 
-def with_batching(single: Callable[[PyTree], T], batched: Batched) -> Callable[[PyTree], T]:
-    """`single`, with `batched` standing in for it under `jax.vmap`. Neither may close over traced values."""
+def with_batching(
+    single: Callable[[PyTree], T], batched: Batched, on_device: Batched | None = None
+) -> Callable[[PyTree], T]:
+    """`single`, with `batched` standing in for it under `jax.vmap`. Neither may close over traced values.
+
+    If the batch is split among devices, each runs `on_device`, or else `batched`, on its own problems.
+    """
     function = custom_vmap(single)
 
     @function.def_vmap
     def rule(size: int, in_batched: list[PyTree], operands: PyTree) -> tuple[PyTree, PyTree]:
-        outputs = gathered(functools.partial(batched, size, in_batched[0]), in_batched[0], operands)
+        (mapped,) = in_batched
+        split = split_of(leaves_where(mapped, operands), size)
+        if split is None:
+            outputs = batched(size, mapped, operands)
+        elif split.mesh.are_all_axes_explicit and _holds_function(operands):
+            share = split.sealed(functools.partial(batched, size // split.parts, mapped), mapped, operands)
+            outputs = split.separately(share, mapped, operands)
+        elif not _holds_function(operands) and split.can_copy(
+            *(leaves_where(mapped, operands, m) for m in (False, True))
+        ):
+            share = functools.partial(on_device or batched, size // split.parts, mapped)
+            outputs = split.separately(share, mapped, operands)
+        else:
+            # Tiles would gather the batch, so the devices keep in step on all of it.
+            outputs = jax.vmap(single, (axes_of(mapped),))(operands)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return function
+
+
+def _holds_function(operands: PyTree) -> bool:
+    return any(isinstance(node, Staged) for node in jax.tree.leaves(operands, lambda node: isinstance(node, Staged)))
 
 
 def map_tiles(solve_tile: Callable[[PyTree], T], tile: int | None, size: int, mapped: PyTree, operands: PyTree) -> T:
@@ -92,7 +115,11 @@ def run_tiled(solve: Callable[[PyTree], T], operands: PyTree, tile: int, schedul
     solve = jax.jit(solve)  # so that it is traced once
     kernel = as_one_kernel(solve, operands, schedule)
     if kernel is None:
-        return tiled(solve, tile)(operands)
+        # On a device of its own, `solve` may yet be a kernel.
+        def on_device(size: int, mapped: PyTree, operands: PyTree) -> T:
+            return jax.vmap(lambda operands: run_tiled(solve, operands, tile, schedule), (axes_of(mapped),))(operands)
+
+        return with_batching(solve, functools.partial(_in_tiles, solve, tile), on_device)(operands)
 
     def batched(size: int, mapped: PyTree, operands: PyTree) -> T:
         shared = byte_size(operands) - mapped_bytes(mapped, operands)
@@ -113,8 +140,12 @@ def run_tiled(solve: Callable[[PyTree], T], operands: PyTree, tile: int, schedul
     return with_batching(kernel, batched)(operands)
 
 
+def leaves_where(mapped: PyTree, tree: PyTree, wanted: bool = True) -> list[Any]:
+    return [leaf for is_mapped, leaf in zip(jax.tree.leaves(mapped), jax.tree.leaves(tree)) if is_mapped == wanted]
+
+
 def mapped_bytes(mapped: PyTree, tree: PyTree) -> int:
-    return byte_size([leaf for is_mapped, leaf in zip(jax.tree.leaves(mapped), jax.tree.leaves(tree)) if is_mapped])
+    return byte_size(leaves_where(mapped, tree))
 
 
 def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:

@@ -25,8 +25,8 @@ class Data:
     lane: int = static(0)
     # For a table of counts, whose cells are the rows of `x`: its shape. The cells of a lane share a row of it.
     table: tuple[int, int] | None = static(None)
-    # For a chunk of a stream: how many rows counted before it.
-    first: Any = 0
+    # For a chunk of a stream: how many rows count before it, and how many in all.
+    place: Any = None
 
     @property
     def size(self) -> tuple[int, int]:

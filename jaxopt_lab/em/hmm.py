@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, pick, pytree
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.sharding import map_parts, num_parts
 from jaxopt_lab.em import probabilities, recursions
 from jaxopt_lab.em.data import Data
 from jaxopt_lab.em.family import Emit, Expectation
@@ -75,7 +76,7 @@ class HMM(Structure):
     def arrange(self, data: Data, schedule: Schedule) -> Arranged:
         n, d = data.x.shape
         block_rows = chunk_rows(2**30, self.row_bytes(data), schedule, max(1, schedule.max_block_size // self.k))
-        lanes = Lanes.of(n, data.lane, self.k, block_rows, schedule)
+        lanes = Lanes.of(n, data.lane, self.k, block_rows, _num_parts(data), schedule)
         weights = lanes.spread(data.weights_or_ones())
         rows = cut(lanes.spread(data.x).reshape(-1, d), weights.ravel(), lanes.block * lanes.width)
         # Each row of padding is a sequence of its own, which keeps it apart from the rest.
@@ -120,7 +121,7 @@ class HMM(Structure):
         """Sum or map `visit` over the groups of lanes. Pieces of a sequence are joined in `algebra`."""
         lanes, starts = data.links
         initial, transitions = (safe_log(proportions(prepared[0][name])) for name in self.simplexes)
-        grouped = jax.tree.map(lambda leaf: leaf.reshape(lanes.groups, lanes.blocks, *leaf.shape[1:]), data.rows)
+        grouped = jax.tree.map(lambda leaf: leaf.reshape(len(starts), lanes.blocks, *leaf.shape[1:]), data.rows)
 
         def emit(block: tuple[Rows, Array]) -> recursions.Emissions:
             (x, weights), starts = block
@@ -146,7 +147,8 @@ class HMM(Structure):
             )
 
         matrices, emissions = map_chunks(operators, grouped, starts)
-        return over(visit_pieces, grouped, emissions, starts, *recursions.joints(algebra, matrices))
+        joints = map_parts(functools.partial(recursions.joints, algebra), lanes.parts, matrices)
+        return over(visit_pieces, grouped, emissions, starts, *joints)
 
     def log_probs(self, params: Params, data: Data, schedule: Schedule) -> Array:
         return _log_prob(self, params, data, schedule)
@@ -170,6 +172,11 @@ class HMM(Structure):
             return state, state
 
         return lax.scan(step, jnp.int32(self.k), 1 - jax.random.uniform(key, (n,), ends.dtype))[1]
+
+
+def _num_parts(data: Data) -> int:
+    """A part holds whole sequences."""
+    return num_parts(data.x, len(data.x) // data.lane)
 
 
 def _starts(data: Data) -> Array:
@@ -201,8 +208,11 @@ def _sweep(
 
 
 def _marked(values: Array, log_probs: Array, data: Data, for_padding: Any, for_impossible: Any) -> Array:
-    owner = jnp.cumsum(_starts(data)) - 1
-    impossible = jax.ops.segment_max(~jnp.isfinite(log_probs), owner, len(owner), indices_are_sorted=True)[owner]
+    def is_impossible(starts: Array, log_probs: Array) -> Array:
+        owner = jnp.cumsum(starts) - 1
+        return jax.ops.segment_max(~jnp.isfinite(log_probs), owner, len(owner), indices_are_sorted=True)[owner]
+
+    impossible = map_parts(is_impossible, _num_parts(data), _starts(data), log_probs)
     values = pick(impossible, for_impossible, values.T)
     return (values if data.weights is None else pick(data.weights == 0, for_padding, values)).T
 
@@ -235,4 +245,5 @@ def _log_prob(model: HMM, params: Params, data: Data, schedule: Schedule) -> Arr
 
 def _viterbi(model: HMM, params: Params, data: Data, schedule: Schedule) -> tuple[Array, Array]:
     log_probs, pieces, in_order = _sweep(recursions.trace_back, model, params, data, schedule, BEST)
-    return _marked(in_order(recursions.spliced(*pieces)[:, None]), log_probs, data, -1, -1), jnp.sum(log_probs)
+    paths = map_parts(recursions.spliced, _num_parts(data), *pieces)
+    return _marked(in_order(paths[:, None]), log_probs, data, -1, -1), jnp.sum(log_probs)

@@ -15,13 +15,14 @@ from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.sharding import in_parts, map_parts, num_parts, sum_parts
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.em import nearest, seeding, tracking
 from jaxopt_lab.em.data import Data
 from jaxopt_lab.em.frame import Frame, Summary, summarize
 from jaxopt_lab.em.model import Arranged, Model, Step
 from jaxopt_lab.em.priors import Normal, Prior
-from jaxopt_lab.em.rows import Picks, Rows, best_in_buckets, better, filled, no_picks, sum_chunks
+from jaxopt_lab.em.rows import Picks, Rows, best_in_buckets, better, filled, no_picks, of_owners, sum_chunks
 from jaxopt_lab.em.terms import Params, Shapes
 
 # Beyond this product of rows, columns and centres, the default is one start.
@@ -86,8 +87,9 @@ class KMeans(Model):
         return {"means": seeding.kmeans_plus_plus(sample, plain, draw._replace(number=jnp.int32(0)))}
 
     def blank_memory(self, data: Arranged, frame: Frame, schedule: Schedule) -> Any:
-        """Tracking pays for a problem that is large enough to run alone."""
-        large = self.k > 1 and len(data.links.x) >= schedule.min_tracked_rows
+        """Tracking pays for a problem that is large enough to run alone, and on one device."""
+        n = len(data.links.x)
+        large = self.k > 1 and n >= schedule.min_tracked_rows and num_parts(data.links.x, n) == 1
         return tracking.blank_tracks(data.links, self.k, frame, schedule) if large else None
 
     def tile_bytes(self, data: Data, arranged: Arranged) -> int:
@@ -159,10 +161,18 @@ class KMeans(Model):
 
     def labels(self, params: Params, data: Data, schedule: Schedule) -> Array:
         centres, data = constant((params["means"], data))
-        return tracking.labels_of(data, centres, jnp.mean(centres, axis=0), 0, schedule)
+
+        def of_part(x: Array) -> Array:
+            return tracking.labels_of(Data(x, None), centres, jnp.mean(centres, axis=0), 0, schedule)
+
+        return map_parts(of_part, num_parts(data.x, len(data.x)), data.x)
 
     def _tally(self, params: Params, data: Data, schedule: Schedule) -> nearest.Tally:
-        return tracking.tally_of(data, self.labels(params, data, schedule), params["means"], 0, schedule)
+        def of_part(x: Array, weights: Array | None, labels: Array) -> nearest.Tally:
+            return tracking.tally_of(Data(x, weights), labels, params["means"], 0, schedule)
+
+        labels = self.labels(params, data, schedule)
+        return sum_parts(of_part, num_parts(data.x, len(data.x)), data.x, data.weights, labels)
 
 
 def _spread(frame: Frame) -> Array:
@@ -174,10 +184,16 @@ def _outliers(centres: Array, data: Data, frame: Frame, schedule: Schedule) -> P
     """The farthest row in each cluster."""
     find, (k, d) = nearest.finder(centres, frame.centre), centres.shape
 
-    def add(picks: Picks, place: tracking.Place) -> Picks:
-        x, weights = place.rows(data, frame.origin)
-        labels = find(lambda: x)[1].label
-        distances = jnp.sum((x - centres[labels]) ** 2, axis=1)
-        return better(picks, best_in_buckets(x, pick(weights > 0, distances, -jnp.inf), labels, k))
+    def of_part(x: Array, weights: Array | None) -> Picks:
+        def add(picks: Picks, place: tracking.Place) -> Picks:
+            x, weights = place.rows(part, frame.origin)
+            labels = find(lambda: x)[1].label
+            distances = jnp.sum((x - centres[labels]) ** 2, axis=1)
+            return better(picks, best_in_buckets(x, pick(weights > 0, distances, -jnp.inf), labels, k))
 
-    return tracking.fold_rows(add, no_picks(k, d, centres.dtype), data, k, schedule)
+        part = Data(x, weights)
+        return tracking.fold_rows(add, no_picks(k, d, centres.dtype), part, k, schedule)
+
+    parts = num_parts(data.x, len(data.x))
+    priority, rows = in_parts(map_parts(of_part, parts, data.x, data.weights), parts)
+    return Picks(jnp.max(priority, axis=0), of_owners(rows, jnp.argmax(priority, axis=0)))

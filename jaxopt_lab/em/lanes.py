@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import pytree, static
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.sharding import map_parts
 from jaxopt_lab.core.tiles import even_split
 
 # Shorter sequences gain less from being cut than the cutting takes to compile.
@@ -21,8 +22,9 @@ _LEAST_CUT_ROWS = 512
 @pytree
 @dataclasses.dataclass(frozen=True)
 class Lanes:
-    """`groups` of `width` lanes. Each lane has `blocks` of `block` steps, of which the first `used` hold rows."""
+    """Each of the `parts` has `groups` of `width` lanes. A lane has `blocks` of `block` steps, and `used` rows."""
 
+    parts: int = static()
     groups: int = static()
     width: int = static()
     blocks: int = static()
@@ -32,7 +34,8 @@ class Lanes:
     cut: bool = static()
 
     @classmethod
-    def of(cls, rows: int, lane: int, k: int, chunk_rows: int, schedule: Schedule) -> Self:
+    def of(cls, rows: int, lane: int, k: int, chunk_rows: int, parts: int, schedule: Schedule) -> Self:
+        rows //= parts
         cut = lane >= _LEAST_CUT_ROWS and rows // lane * k * (k + 2) < schedule.max_cut_work
         if cut:
             # Pieces end in at least one row of padding, so that the last state is known.
@@ -43,10 +46,13 @@ class Lanes:
             groups, width = even_split(rows // lane, schedule.max_lanes)
             width += -width % 16 if width > 64 else 0
         blocks, block = even_split(lane, max(1, chunk_rows // width))
-        return cls(groups, width, blocks, block, blocks * block if cut else lane, cut)
+        return cls(parts, groups, width, blocks, block, blocks * block if cut else lane, cut)
 
     def spread(self, flat: Array) -> Array:
-        """From (n, ...) to (groups, blocks, block, width, ...), padded with zeros."""
+        """From (n, ...) to (parts * groups, blocks, block, width, ...), padded with zeros."""
+        return map_parts(self._spread, self.parts, flat)
+
+    def _spread(self, flat: Array) -> Array:
         rest, none = flat.shape[1:], [(0, 0)] * (flat.ndim - 1)
         flat = jnp.pad(flat, [(0, self.groups * self.width * self.used - len(flat)), *none])
         lanes = jnp.pad(flat.reshape(-1, self.used, *rest), [(0, 0), (0, self.blocks * self.block - self.used), *none])
@@ -54,5 +60,9 @@ class Lanes:
 
     def gather(self, spread: Array, rows: int) -> Array:
         """The inverse of `spread`."""
-        lanes = spread.reshape(self.groups, -1, *spread.shape[3:])[:, : self.used]
-        return lanes.swapaxes(1, 2).reshape(-1, *spread.shape[4:])[:rows]
+
+        def of_part(spread: Array) -> Array:
+            lanes = spread.reshape(self.groups, -1, *spread.shape[3:])[:, : self.used]
+            return lanes.swapaxes(1, 2).reshape(-1, *spread.shape[4:])[: rows // self.parts]
+
+        return map_parts(of_part, self.parts, spread)

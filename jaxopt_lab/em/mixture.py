@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import PyTree, pytree, ratio, zeros_like
 from jaxopt_lab.core.dataset import add_trees
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.sharding import num_parts
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.em import probabilities
 from jaxopt_lab.em.data import Data
@@ -56,7 +57,7 @@ class Mixture(Structure):
     def arrange(self, data: Data, schedule: Schedule) -> Arranged:
         tiers = [gaps for gaps in _TIERS if gaps < data.gaps and self.family.marginalizing(gaps) != self.family]
         rows, links = super().arrange(data, schedule).rows, None
-        if tiers and len(rows.x) > 1:
+        if tiers and len(rows.x) > 1 and num_parts(data.x, len(data.x)) == 1:
             # A chunk costs what its row with the most gaps does, so rows with about as many go together.
             lacking = jnp.sum(jnp.isnan(data.x), axis=1) % data.size[0]
             order = jnp.argsort(lacking)
@@ -133,7 +134,7 @@ def _by_row(reduce: Callable[[Array], Array]) -> Callable[..., Array]:
         def in_chunk(x: Array) -> Array:
             return reduce(model.family.log_density(prepared, x) + model.log_base(x, data.gaps > 0) + log_weights)
 
-        return uncut(map_chunks(in_chunk, Model.arrange(model, data, schedule).rows.x), len(data.x))
+        return uncut(map_chunks(in_chunk, Model.arrange(model, data, schedule).rows.x), data.x)
 
     return answer
 

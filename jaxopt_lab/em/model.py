@@ -21,7 +21,7 @@ from jaxopt_lab.em import probabilities, seeding
 from jaxopt_lab.em.data import Data, as_rows, checked_data, checked_weights
 from jaxopt_lab.em.frame import Frame, Summary, summarize
 from jaxopt_lab.em.priors import Dirichlet, Prior
-from jaxopt_lab.em.rows import Rows, chunk_rows, cut
+from jaxopt_lab.em.rows import Rows, as_chunks
 from jaxopt_lab.em.seeding import Draw
 from jaxopt_lab.em.terms import Params, Shapes, Terms
 
@@ -155,7 +155,7 @@ class Model(abc.ABC):
         return arranged.rows.weights.shape[1] * self.row_bytes(data)
 
     def arrange(self, data: Data, schedule: Schedule) -> Arranged:
-        return Arranged(cut(data.x, data.weights, chunk_rows(len(data.x), self.row_bytes(data), schedule)))
+        return Arranged(as_chunks(data.x, data.weights, self.row_bytes(data), schedule))
 
     def summarize(self, data: Arranged, heaviest: Any, missing: bool) -> Summary:
         return summarize(data.rows, heaviest, missing)

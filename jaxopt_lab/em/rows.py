@@ -1,5 +1,6 @@
 """Data cut into chunks, so that no array ever has an entry for each row and each component."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, pick, zeros_like
-from jaxopt_lab.core.dataset import add_trees
+from jaxopt_lab.core.dataset import add_trees, num_rows, rows_from
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.sharding import in_parts, map_parts, num_parts, sum_parts
 from jaxopt_lab.core.tiles import even_split
 
 _MIN_CHUNK_ROWS = 256
@@ -18,7 +20,10 @@ _MAX_PLAIN_SUM = 64
 
 
 class Rows(NamedTuple):
-    """Rows lie along the last axis, where arithmetic vectorizes best. Padding has zero weight."""
+    """Rows lie along the last axis, where arithmetic vectorizes best. Padding has zero weight.
+
+    On a mesh, each part of the data is padded to whole chunks, so that no chunk spans two devices.
+    """
 
     x: Array  # (chunks, columns, rows)
     weights: Array  # (chunks, rows)
@@ -37,38 +42,56 @@ def chunk_rows(size: int, row_bytes: int, schedule: Schedule, most: int | None =
     return length if count == 1 else -(-length // 16) * 16
 
 
-def filled(x: Array, weights: Array | None, multiple: int) -> tuple[Array, Array]:
-    """Pad to a `multiple` of rows. A row of zero weight becomes a copy of the heaviest, whatever it held."""
+def filled(x: Array, weights: Array | None, multiple: int, parts: int = 1) -> tuple[Array, Array]:
+    """Pad each part to a `multiple` of rows. A row of zero weight becomes a copy of the heaviest, whatever it held."""
+    filler = rows_from(x, 0 if weights is None else jnp.argmax(weights), 1)
     if weights is None:
-        weights, filler = jnp.ones(len(x), x.dtype), x[0]
+        weights = jnp.ones_like(x[:, 0])
     else:
-        filler = x[jnp.argmax(weights)]
         x = pick((weights == 0)[:, None], filler, x)
         weights = pick(weights < 0, jnp.nan, weights)
-    padding = -len(x) % multiple
-    return jnp.concatenate([x, jnp.broadcast_to(filler, (padding, len(filler)))]), jnp.pad(weights, (0, padding))
+
+    def pad(x: Array, weights: Array) -> tuple[Array, Array]:
+        padding = -len(x) % multiple
+        return jnp.concatenate([x, jnp.broadcast_to(filler, (padding, x.shape[1]))]), jnp.pad(weights, (0, padding))
+
+    return map_parts(pad, parts, x, weights)
 
 
-def cut(x: Array, weights: Array | None, length: int) -> Rows:
+def cut(x: Array, weights: Array | None, length: int, parts: int = 1) -> Rows:
     """Chunks of `length` rows."""
-    x, weights = filled(x, weights, length)
+    x, weights = filled(x, weights, length, parts)
     return Rows(x.reshape(-1, length, x.shape[1]).mT, weights.reshape(-1, length))
 
 
-def uncut(chunks: Array, size: int) -> Array:
-    """The results for `size` rows, from chunks that have them on their first axis."""
-    return chunks.reshape(-1, *chunks.shape[2:])[:size]
+def as_chunks(x: Array, weights: Array | None, row_bytes: int, schedule: Schedule) -> Rows:
+    parts = num_parts(x, len(x))
+    return cut(x, weights, chunk_rows(len(x) // parts, row_bytes, schedule), parts)
+
+
+def uncut(chunks: Array, x: Array) -> Array:
+    """The results for the rows `x`, from chunks that have them on their first axis."""
+    parts = num_parts(x, len(x))
+    return map_parts(lambda chunks: chunks.reshape(-1, *chunks.shape[2:])[: len(x) // parts], parts, chunks)
 
 
 def map_chunks(function: Callable[..., PyTree], *chunked: PyTree) -> PyTree:
-    if len(jax.tree.leaves(chunked)[0]) == 1:
+    return map_parts(functools.partial(_map_chunks, function), num_parts(chunked, num_rows(chunked)), *chunked)
+
+
+def _map_chunks(function: Callable[..., PyTree], *chunked: PyTree) -> PyTree:
+    if num_rows(chunked) == 1:
         return jax.tree.map(lambda leaf: leaf[None], function(*_first(chunked)))
     return lax.map(lambda chunk: jax.checkpoint(function)(*chunk), chunked)
 
 
 def sum_chunks(function: Callable[..., PyTree], *chunked: PyTree) -> PyTree:
     """The sum of `function(*chunk)` over the chunks. Derivatives recompute each chunk and store none."""
-    count = len(jax.tree.leaves(chunked)[0])
+    return sum_parts(functools.partial(_sum_chunks, function), num_parts(chunked, num_rows(chunked)), *chunked)
+
+
+def _sum_chunks(function: Callable[..., PyTree], *chunked: PyTree) -> PyTree:
+    count = num_rows(chunked)
     if count == 1:
         return function(*_first(chunked))
     function = jax.checkpoint(function, prevent_cse=False)
@@ -102,6 +125,11 @@ def better(a: Picks, b: Picks) -> Picks:
     return Picks(pick(wins, b.priority, a.priority), pick(wins[..., None], b.rows, a.rows))
 
 
+def of_owners(offers: Array, owners: Array) -> Array:
+    """`offers[owners[i], i]` for each i, from offers (parts, i, ...) that lie on different devices."""
+    return jnp.sum(pick((owners == jnp.arange(len(offers))[:, None])[..., None], offers, 0), axis=0)
+
+
 def best_in_buckets(x: Array, priority: Array, bucket: Array, count: int) -> Picks:
     """Of the rows `x` (n, d)."""
     best = jax.ops.segment_max(priority, bucket, count)
@@ -117,12 +145,19 @@ def rows_at(rows: Rows, mass: Array, quantiles: Array) -> Array:
         index = jnp.argmax((mass > 0) & (ends >= jnp.minimum(target, jnp.max(pick(mass > 0, ends, 0)))))
         return index, target - (ends - mass)[index]
 
-    totals = jnp.sum(mass, axis=1)
+    def find(x: Array, mass: Array, targets: Array) -> Array:
+        def row(target: Array) -> Array:
+            if len(mass) == 1:
+                return x[0, :, locate(mass[0], target)[0]]
+            chunk, rest = locate(jnp.sum(mass, axis=1), target)
+            return x[chunk, :, locate(mass[chunk], rest)[0]]
 
-    def row(quantile: Array) -> Array:
-        if len(mass) == 1:
-            return rows.x[0, :, locate(mass[0], quantile * totals[0])[0]]
-        chunk, rest = locate(totals, quantile * jnp.sum(totals))
-        return rows.x[chunk, :, locate(mass[chunk], rest)[0]]
+        return jax.vmap(row)(targets)
 
-    return jax.vmap(row, out_axes=1)(quantiles)
+    parts = num_parts(rows, len(mass))
+    totals = jnp.sum(jnp.sum(mass, axis=1).reshape(parts, -1), axis=1)
+    targets = quantiles * jnp.sum(totals)
+    if parts == 1:
+        return find(rows.x, mass, targets).T
+    owners, targets = jax.vmap(locate, (None, 0))(totals, targets)
+    return of_owners(jax.vmap(find, (0, 0, None))(in_parts(rows.x, parts), in_parts(mass, parts), targets), owners).T

@@ -11,16 +11,16 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import pick, ratio
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.sharding import in_parts, joined, map_parts, num_parts
 from jaxopt_lab.core.staging import Fixed
 from jaxopt_lab.em.data import Data
 from jaxopt_lab.em.frame import Frame
 from jaxopt_lab.em.rows import (
     Picks,
     Rows,
+    as_chunks,
     best_in_buckets,
     better,
-    chunk_rows,
-    cut,
     filled,
     map_chunks,
     no_picks,
@@ -31,7 +31,7 @@ from jaxopt_lab.em.rows import (
 _ROUNDS = 4
 # Starts are found on a sample of this many rows, or of so many for each component.
 _SAMPLE_ROWS, _ROWS_PER_COMPONENT = 2**14, 64
-# A prime, so that the rows of one bucket get different random numbers.
+# A prime, so that the random numbers fall in step with no pattern in the rows.
 _LUCK_PERIOD = 4093
 
 
@@ -79,28 +79,47 @@ def sample_size(k: int) -> int:
 def sample_of(data: Data, frame: Frame, count: Fixed) -> Sample:
     """Rows drawn by weight and by distance from the centre, so that a small, far cluster is not missed.
 
-    The draw depends only on a row's place among those that count. So a stream gives the same sample.
+    Each comes from a bucket of consecutive rows. The draw depends only on a row's place among those that count, so
+    a stream and a mesh give the same sample. On a mesh each part has all the buckets, and fills those of its own rows.
     """
-    size, length = count.value, min(count.value, len(data.x))
-    weights = data.weights_or_ones() / frame.heaviest
-    x, weights = filled(data.x - frame.origin, weights, length)
+    size, parts = count.value, 1 if data.place else num_parts(data.x, len(data.x))
+    length = min(size, len(data.x) // parts)
+    x, weights = filled(data.x - frame.origin, data.weights_or_ones() / frame.heaviest, length, parts)
+    counts = jnp.sum(in_parts(weights, parts) > 0, axis=1, dtype=np.uint32)
+    first, total = data.place or (0, jnp.sum(counts, dtype=np.uint32))
+    firsts, (short, spare) = first + jnp.cumsum(counts, dtype=np.uint32) - counts, jnp.divmod(total, size)
     luck = jnp.asarray(np.random.RandomState(0).gumbel(size=_LUCK_PERIOD), x.dtype)
+
+    def bucket_of(place: Array) -> Array:
+        """The first `spare` buckets take one row more."""
+        bucket = pick(place // (short + 1) < spare, place // (short + 1), (place - spare) // jnp.maximum(short, 1))
+        return (bucket % size).astype(np.int32)
 
     def add(carry: tuple[Sample, Array], chunk: tuple[Array, Array]) -> tuple[tuple[Sample, Array], None]:
         (sample, first), (x, weights) = carry, chunk
         ends = first + jnp.cumsum(weights > 0, dtype=np.uint32)
-        mass, bucket = weights * _prominence(x, frame), ((ends - 1) % size).astype(np.int32)
+        mass, bucket = weights * _prominence(x, frame), bucket_of(ends - 1)
         picks = best_in_buckets(x, jnp.log(mass) + luck[ends % _LUCK_PERIOD], bucket, size)
         return (Sample(better(sample.picks, picks), sample.mass.at[bucket].add(mass)), ends[-1]), None
 
-    blank = Sample(no_picks(size, x.shape[1], x.dtype), jnp.zeros(size, x.dtype)), jnp.asarray(data.first, np.uint32)
-    return lax.scan(add, blank, (x.reshape(-1, length, x.shape[1]), weights.reshape(-1, length)))[0][0]
+    def of_part(x: Array, weights: Array, first: Array) -> Sample:
+        blank = Sample(no_picks(size, x.shape[1], x.dtype), jnp.zeros(size, x.dtype)), first[0]
+        return lax.scan(add, blank, (x.reshape(-1, length, x.shape[1]), weights.reshape(-1, length)))[0][0]
+
+    sample = map_parts(of_part, parts, x, weights, firsts)
+    return sample if parts == 1 else joined(_settled(in_parts(sample, parts), bucket_of(firsts)))
+
+
+def _settled(samples: Sample, shared: Array) -> Sample:
+    """Give each of the buckets that parts may have `shared` to the part with the best pick."""
+    wins = jnp.argmax(samples.picks.priority[:, shared], axis=0) == jnp.arange(len(shared))[:, None]
+    return samples._replace(mass=samples.mass.at[:, shared].set(wins * jnp.sum(samples.mass[:, shared], axis=0)))
 
 
 def as_rows(sample: Sample, frame: Frame, k: int, schedule: Schedule) -> Rows:
     x = sample.picks.rows
     weights = pick(sample.mass > 0, sample.mass / _prominence(x, frame), 0)
-    return cut(x, weights, chunk_rows(len(x), (x.shape[1] + 2 * k) * x.dtype.itemsize, schedule))
+    return as_chunks(x, weights, (x.shape[1] + 2 * k) * x.dtype.itemsize, schedule)
 
 
 def _prominence(x: Array, frame: Frame) -> Array:

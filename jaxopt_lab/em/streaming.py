@@ -41,7 +41,10 @@ class Stream:
         self._model, self._source, self.missing = model, source, missing
         self._first: Data | None = None
         self._rows: int | None = None
-        parts = [jax.device_get(_concrete(_summary(model, chunk, current_schedule()))) for chunk, _ in self._read()]
+        parts, self._counted = [], 0
+        for chunk, _ in self._read():
+            parts.append(jax.device_get(_concrete(_summary(model, chunk, current_schedule()))))
+            self._counted += int(np.count_nonzero(chunk.weights))
         if self._first is None or self._rows is None:
             raise ValueError("data yields no row that counts.")
         self.summary = jax.tree.map(lambda *leaves: np.stack(leaves), *parts)
@@ -51,7 +54,8 @@ class Stream:
         """The sum of `measure(chunk, *args)`, compiled. The device works while the next chunk is read."""
         total, pending, counted = None, None, 0
         for chunk, offset in self._read():
-            placed = dataclasses.replace(self._model.within(chunk, offset, self.size), first=np.uint32(counted % 2**32))
+            place = np.uint32(counted % 2**32), np.uint32(min(self._counted, 2**32 - 1))
+            placed = dataclasses.replace(self._model.within(chunk, offset, self.size), place=place)
             started = _compiled(measure, placed, *args)
             total, pending = _merged(total, jax.block_until_ready(pending)), started
             counted += int(np.count_nonzero(chunk.weights))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, pytree
-from jaxopt_lab.core.dataset import sum_over_batches
+from jaxopt_lab.core.dataset import num_rows, slice_rows, sum_over_batches
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule, current_schedule
-from jaxopt_lab.core.sharding import placed_by_compiler
+from jaxopt_lab.core.sharding import num_parts, placed_by_compiler, sum_parts
 from jaxopt_lab.core.staging import byte_size, hold_functions, stage
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.smooth.newton import downhill_step
@@ -42,7 +42,10 @@ class LogLikelihood:
             )
             return einsum("ni,nj->ij", scores, scores)
 
-        return sum_over_batches(of_batch, data, max(256, current_schedule().chunk_bytes // byte_size(flat)))
+        size = max(256, current_schedule().chunk_bytes // byte_size(flat))
+        return sum_parts(
+            lambda part: sum_over_batches(of_batch, part, size, slice_rows), num_parts(data, num_rows(data)), data
+        )
 
     def _of_row(self, x: PyTree, row: PyTree, args: tuple[Any, ...]) -> Array:
         value = self.log_prob(x, row, *args)

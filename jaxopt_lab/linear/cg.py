@@ -18,6 +18,7 @@ from jaxopt_lab.core.inputs import (
 )
 from jaxopt_lab.core.loop import Controls, is_solved
 from jaxopt_lab.core.result import Result, unflattened
+from jaxopt_lab.core.sharding import placed_by_compiler
 from jaxopt_lab.linear.operators import (
     Operator,
     as_function,
@@ -168,6 +169,7 @@ def _for_derivatives(controls: Controls, size: int) -> Controls:
 
 
 @jax.jit
+@placed_by_compiler
 def _solve(
     operator: Operator,
     preconditioner: Operator | None,
@@ -197,6 +199,7 @@ def _solve(
 
 
 @jax.jit
+@placed_by_compiler
 def _solve_columns(
     operator: Operator,
     preconditioner: Operator | None,

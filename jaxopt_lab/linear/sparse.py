@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import UNCHECKED, pytree, static
 from jaxopt_lab.core.entries import Entries, is_sparse, read_entries
 from jaxopt_lab.core.inputs import as_array, as_float, is_traced, require_finite
+from jaxopt_lab.core.sharding import whole_beside
 
 # A band or a slot is stored whole if at least this share of it is used, which bounds the padding.
 _LEAST_FILL = 1 / 3
@@ -172,11 +173,13 @@ def _plan(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> _Pla
 def _multiply(matrix: SparseMatrix, x: Array) -> Array:
     (m, n), bands, runs = matrix.shape, len(matrix.offsets), len(matrix.run_rows)
     trailing = [(0, 0, 0)] * (x.ndim - 1)
+    # Split like x, the values would lie on other devices than their rows.
+    stored = whole_beside(x, matrix.stored)
 
     def weighted(start: int, factors: list[Array]) -> list[Array]:
         """Each factor times its own stretch of the stored values."""
         stretches = (
-            lax.slice_in_dim(matrix.stored, start + i * len(f), start + (i + 1) * len(f)) for i, f in enumerate(factors)
+            lax.slice_in_dim(stored, start + i * len(f), start + (i + 1) * len(f)) for i, f in enumerate(factors)
         )
         return [lax.expand_dims(values, range(1, x.ndim)) * f for values, f in zip(stretches, factors)]
 

@@ -13,6 +13,7 @@ from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, pytree, static
 from jaxopt_lab.core.implicit import Linear
 from jaxopt_lab.core.inputs import as_args, require_function
 from jaxopt_lab.core.schedule import Schedule, current_schedule
+from jaxopt_lab.core.sharding import is_on_one_device
 from jaxopt_lab.core.staging import Staged, stage
 from jaxopt_lab.core.tall import with_shared_products
 from jaxopt_lab.linear.dense import images_of_axes
@@ -73,7 +74,7 @@ class Objective:
     def quickly_at(self, x: Array) -> Point:
         """`at`, for a loop that no derivative goes through."""
         schedule = current_schedule()
-        if self.function.program.work * x.dtype.itemsize < schedule.min_shared_product_bytes or jax.device_count() > 1:
+        if self.function.program.work * x.dtype.itemsize < schedule.min_shared_product_bytes or not is_on_one_device():
             return self.at(x)
         return with_shared_products(self.at, x, schedule)
 

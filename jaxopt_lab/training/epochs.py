@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, pick, ratio, select, zeros_like
-from jaxopt_lab.core.dataset import add_trees, num_rows, rows_from
+from jaxopt_lab.core.dataset import add_trees, num_rows, rows_from, slice_rows, take_rows
 from jaxopt_lab.core.progress import ProgressBar
 from jaxopt_lab.core.result import Status
 from jaxopt_lab.core.reversible import repeat_at_most
@@ -62,7 +62,7 @@ def run_batches(task: Task, run: Run, data: PyTree, first: Any, full_size: int) 
         if order is None:
             batch = data if length == rows else rows_from(data, start, length)
         else:
-            batch = jax.tree.map(lambda leaf: _take(leaf, rows_from(order, start, length)), data)
+            batch = take_rows(data, slice_rows(order, start, length))
         state, seen, evals = task.step(run.state, batch, min(1, length / full_size))
         counts = {"steps_left": run.steps_left - 1, "num_steps": run.num_steps + 1, "num_evals": run.num_evals + evals}
         return run._replace(state=state, **counts), left - 1, seen if totals is None else add_trees(totals, seen)
@@ -77,10 +77,6 @@ def run_batches(task: Task, run: Run, data: PyTree, first: Any, full_size: int) 
 
 def _has_steps(loop: tuple[Run, Array, Totals]) -> Array:
     return loop[1] > 0
-
-
-def _take(leaf: Array, rows: Array) -> Array:
-    return leaf.at[rows].get(mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False)
 
 
 def close_epoch(
