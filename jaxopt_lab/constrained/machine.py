@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxopt_lab.constrained.kernels import Kernel
 from jaxopt_lab.core.arrays import pytree, static
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import as_float, is_traced, require_finite
 from jaxopt_lab.core.result import Result
 from jaxopt_lab.core.schedule import Schedule, current_schedule
@@ -84,7 +85,7 @@ class SVMResult(Result):
         return jnp.asarray(labels)[index] if held or is_traced(index) else labels[np.asarray(index)]
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jit_by_type, static_argnums=5)
 def _decide(kernel: Kernel, rows: Array, dual_coef: Array, offset: Array, X: Array, schedule: Schedule) -> Array:
     if rows.ndim > 2:
         return jax.vmap(lambda *fit: _decide(*fit, X, schedule))(kernel, rows, dual_coef, offset)

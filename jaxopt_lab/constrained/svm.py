@@ -14,6 +14,7 @@ from jaxopt_lab.constrained.dual import Dual
 from jaxopt_lab.constrained.kernels import Gram, Kernel
 from jaxopt_lab.constrained.machine import SVMResult, class_pairs, read_rows
 from jaxopt_lab.core.arrays import epsilon, pick, ratio
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_args, as_array, as_real, is_traced, require_choice, require_count, restored
 from jaxopt_lab.core.loop import Controls, is_solved, non_negative
@@ -147,7 +148,7 @@ def _of_pair(pair: tuple[Array, Array], kernel: Any, args: tuple[Any, ...]) -> A
     return kernel(*pair, *args)
 
 
-@functools.partial(jax.jit, static_argnums=7)
+@functools.partial(jit_by_type, static_argnums=7)
 def _fit(
     kernel: Kernel, X: Array, codes: Array, C: Array, weights: Array, state: Any, controls: Controls, classes: int
 ) -> SVMResult:

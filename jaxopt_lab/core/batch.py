@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import PyTree, spread
 from jaxopt_lab.core.inputs import as_array, is_number_list, require_count
 from jaxopt_lab.core.schedule import current_schedule
-from jaxopt_lab.core.sharding import explicitly_split, map_parts, mesh_of, split_of
+from jaxopt_lab.core.sharding import Split, explicitly_split, map_parts, mesh_of, split_of
 from jaxopt_lab.core.staging import Fixed, Staged, byte_size, call_compiled, equations, stage
 from jaxopt_lab.core.tiles import even_split
 
@@ -75,18 +75,25 @@ def _in_chunks(arrays: list[Any], axes: list[int], call: tuple[Any, ...], chunk_
 def _on_mesh(arrays: list[Array], call: tuple[Any, ...], options: Fixed) -> PyTree:
     """Each device works through its own problems, and waits for the others only if `fn` itself spans the mesh."""
     (split, chunk_size), axes = options.value, [0] * len(arrays)
+    leaves, structure = jax.tree.flatten(call)
+    shared = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
 
-    def in_chunks(arrays: list[Array]) -> PyTree:
-        return _in_chunks(arrays, axes, call, chunk_size)
+    def in_chunks(operands: tuple[list[Array], dict[int, Array]]) -> PyTree:
+        call = jax.tree.unflatten(structure, [operands[1].get(i, leaf) for i, leaf in enumerate(leaves)])
+        return _in_chunks(operands[0], axes, call, chunk_size)
 
-    if split:
-        staged, _ = _staged(arrays, axes, call)
-        places = any(equation.primitive.name in _PLACING for equation in equations(staged.program.jaxpr))
-        if not places and not explicitly_split(staged) and split.can_copy(jax.tree.leaves(staged), arrays):
-            return split.separately(in_chunks, [True] * len(arrays), arrays)
+    if split and _runs_alone(_staged(arrays, axes, call)[0], split, arrays):
+        return split.separately(in_chunks, ([True] * len(arrays), dict.fromkeys(shared, False)), (arrays, shared))
     if explicitly_split(arrays):
         return jax.vmap(lambda arrays: _call(arrays, *call))(arrays)
-    return map_parts(in_chunks, split.parts if split else 1, arrays)
+    return map_parts(lambda arrays: in_chunks((arrays, shared)), split.parts if split else 1, arrays)
+
+
+def _runs_alone(fn: Staged, split: Split, arrays: list[Array]) -> bool:
+    if any(equation.primitive.name in _PLACING for equation in equations(fn.program.jaxpr)) or explicitly_split(fn):
+        return False
+    # `shard_map` cannot close over an array on an explicit mesh.
+    return not (split.mesh.explicit_axes and mesh_of(fn.constants)) and split.can_copy(jax.tree.leaves(fn), arrays)
 
 
 def _list_as_array(leaf: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import get_opaque_trace_state
 
+from jaxopt_lab.core.sharding import placed_by_compiler
+
 T = TypeVar("T")
 
 with jax.core.eval_context():
@@ -13,10 +15,13 @@ with jax.core.eval_context():
 
 
 def jit_by_type(function: Callable[..., T], static_argnames: tuple[str, ...] = (), **options: Any) -> Callable[..., T]:
-    """`jax.jit(function)`, which never mistakes one of the user's dataclasses for another. See `arrays.pytree`."""
+    """`jax.jit(function)`, which never mistakes one of the user's dataclasses for another. See `arrays.pytree`.
+
+    Its arguments may be split over a mesh in any way.
+    """
 
     def keyed(*args: Any, types: int, **named: Any) -> T:
-        return function(*args, **named)
+        return placed_by_compiler(function)(*args, **named)
 
     keyed.__name__ = function.__name__
     options.setdefault("static_argnums", ())

@@ -141,11 +141,19 @@ def placed_by_compiler(function: Callable[..., T]) -> Callable[..., T]:
     """
 
     @functools.wraps(function)
-    def placed(*args: Any, **static: Any) -> T:
-        split, bound = explicitly_split(args), functools.partial(function, **static)
+    def placed(*args: Any, **named: Any) -> T:
+        leaves, structure = jax.tree.flatten(args)
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
+        split = explicitly_split(arrays)
         if not split:
-            return bound(*args)
-        mesh, once = split[0].sharding.mesh, jax.jit(bound)
+            return function(*args, **named)
+        mesh = split[0].sharding.mesh
+
+        @jax.jit  # so that it is traced once
+        def of_arrays(arrays: dict[int, Array]) -> T:
+            return function(
+                *jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]), **named
+            )
 
         def sharding_of(output: Array) -> NamedSharding:
             specs = [kind.sharding.spec for kind in split if kind.shape == output.shape]
@@ -153,17 +161,17 @@ def placed_by_compiler(function: Callable[..., T]) -> Callable[..., T]:
             return NamedSharding(mesh, PartitionSpec(*(specs[0] if specs else ())))
 
         with jax.sharding.use_abstract_mesh(mesh):
-            whole = jax.sharding.auto_axes(once, out_sharding=NamedSharding(mesh, PartitionSpec()))
-            shardings = jax.tree.map(sharding_of, jax.eval_shape(whole, *args))
-            return jax.sharding.auto_axes(once, out_sharding=shardings)(*args)
+            whole = jax.sharding.auto_axes(of_arrays, out_sharding=NamedSharding(mesh, PartitionSpec()))
+            shardings = jax.tree.map(sharding_of, jax.eval_shape(whole, arrays))
+            return jax.sharding.auto_axes(of_arrays, out_sharding=shardings)(arrays)
 
     return placed
 
 
-def placed_as_traced(function: Callable[..., T], kinds: list[Any]) -> Callable[..., T]:
-    """`function`, which was traced for arguments of these types, fit to be called under `placed_by_compiler`."""
-    mesh = next((kind.sharding.mesh for kind in kinds if kind.sharding.mesh.explicit_axes), None)
-    if mesh is None or not jax.sharding.get_abstract_mesh().are_all_axes_auto:
+def placed_as_traced(function: Callable[..., T], kinds: list[Any], mesh: Any) -> Callable[..., T]:
+    """`function`, which was traced under `mesh` for these types, fit to be called within `placed_by_compiler`."""
+    meshes = [mesh, *(kind.sharding.mesh for kind in kinds)]
+    if not (jax.sharding.get_abstract_mesh().are_all_axes_auto and any(mesh.explicit_axes for mesh in meshes)):
         return function
     return jax.sharding.explicit_axes(function, in_sharding=tuple(kind.sharding.spec for kind in kinds))
 

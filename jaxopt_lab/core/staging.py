@@ -31,6 +31,7 @@ class Program:
 
     jaxpr: Any
     output: PyTree  # of shapes and dtypes
+    mesh: Any = dataclasses.field(default_factory=jax.sharding.get_abstract_mesh)
 
     @functools.cached_property
     def temporary_bytes(self) -> int:
@@ -61,7 +62,8 @@ class Staged:
 
     def __call__(self, x: PyTree) -> PyTree:
         jaxpr, inputs = self.program.jaxpr, [*self.constants, *jax.tree.leaves(x), *self.operands]
-        outputs = placed_as_traced(functools.partial(jax.core.eval_jaxpr, jaxpr, []), jaxpr.in_avals)(*inputs)
+        evaluate = functools.partial(jax.core.eval_jaxpr, jaxpr, [])
+        outputs = placed_as_traced(evaluate, jaxpr.in_avals, self.program.mesh)(*inputs)
         return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
 
 

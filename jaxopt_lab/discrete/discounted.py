@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import epsilon, pick, select
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import constant, differentiated_as, failing_loudly
 from jaxopt_lab.core.inputs import is_traced, restored
 from jaxopt_lab.core.loop import Controls, Report, drive, first_failure, is_solved, non_negative
@@ -143,7 +144,7 @@ def _optimize(
     return _solve(process, state, controls.testing_each_trip() if by_policy else controls, by_policy, maximize)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jit_by_type, static_argnums=(3, 4))
 def _solve(
     process: _Process, state: ValueState | None, controls: Controls, by_policy: bool, maximize: bool
 ) -> PolicyResult:

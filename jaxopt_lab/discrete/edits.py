@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import pick
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import as_array, as_float, is_traced
 from jaxopt_lab.core.loop import non_negative
 from jaxopt_lab.core.paths import walk
@@ -85,7 +86,7 @@ def _as_codes(source: Any, target: Any) -> tuple[Any, Any]:
     return source, target
 
 
-@jax.jit
+@jit_by_type
 def _solve(source: Array, target: Array, lengths: Array, prices: list[Array]) -> Result:
     """The cells (i, j) with one sum `i + j` do not depend on each other, so they make one stage."""
     (m, n), (rows, columns), costs = (len(source), len(target)), lengths, jnp.stack(prices)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxopt_lab.core.arrays import pick
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import as_args, as_array, as_float, is_traced, require_count
 from jaxopt_lab.core.paths import walk
 from jaxopt_lab.core.result import Status
@@ -113,7 +114,7 @@ def _checked(t: Array, function: Any, args: Any) -> tuple[Array, Array]:
     return jnp.asarray(costs), jnp.asarray(bellman.read_transitions(tables[1], costs, staged=False)[0])
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jit_by_type, static_argnums=(3, 4))
 def _solve(tables: Any, terminal: Array, start: Array | None, horizon: int, maximize: bool) -> PolicyResult:
     sign, times = -1 if maximize else 1, jnp.arange(horizon, dtype=np.int32)
     shapes = jax.eval_shape(tables, times[0])

@@ -3,12 +3,12 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import is_finite, pick
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import as_float, as_real, is_traced, require_finite
 from jaxopt_lab.core.paths import walk
 from jaxopt_lab.core.result import Result, Status
@@ -66,7 +66,7 @@ def _is_whole(weights: Any) -> Any:
     return ((weights >= 0) & (weights % 1 == 0)).all()
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit_by_type, static_argnums=2)
 def _solve(values: Array, weights: Array, capacity: int) -> Result:
     broken = ~(is_finite(values) & _is_whole(weights))
     weights = jnp.minimum(weights.astype(jnp.promote_types(weights.dtype, np.int32)), capacity + 1).astype(np.int32)

@@ -1,14 +1,15 @@
 """`jl.dp.shortest_paths`: the Bellman-Ford recursion."""
 
 import dataclasses
+import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import UNCHECKED, epsilon, pick, pytree, select
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.entries import is_sparse, read_entries
 from jaxopt_lab.core.implicit import failing_loudly
 from jaxopt_lab.core.inputs import is_traced
@@ -75,7 +76,7 @@ def shortest_paths(lengths: Any, source: Any = 0) -> RouteResult:
     return _solve(lengths, ends, read_state("source", source, shape[0]), int(shape[0]))
 
 
-@jax.jit(static_argnums=3)
+@functools.partial(jit_by_type, static_argnums=3)
 def _solve(lengths: Array, ends: tuple[Array, Array] | None, source: Array, n: int) -> RouteResult:
     nodes, eps, fixed = jnp.arange(n, dtype=np.int32), epsilon(lengths.dtype), lax.stop_gradient(lengths)
 

@@ -14,7 +14,6 @@ from jaxopt_lab.core.fixed_point import FixedPointState
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.loop import Controls, is_solved
 from jaxopt_lab.core.result import Result
-from jaxopt_lab.core.sharding import placed_by_compiler
 from jaxopt_lab.core.tiles import tile_size, tiled, when
 from jaxopt_lab.em import seeding, steps
 from jaxopt_lab.em.data import Data
@@ -36,7 +35,6 @@ class _Run(NamedTuple):
 
 
 @jit_by_type
-@placed_by_compiler
 def fit_in_memory(model: Model, data: Data, request: Request) -> FitResult:
     model, schedule = model.suited_to(data), request.controls.schedule
     varied = model, data, request.terms, steps.given_start(model, request)[0]

@@ -15,7 +15,6 @@ from jaxopt_lab.core.arrays import PyTree, ratio
 from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import as_array, is_traced, require_finite
 from jaxopt_lab.core.schedule import Schedule, current_schedule
-from jaxopt_lab.core.sharding import placed_by_compiler
 from jaxopt_lab.core.staging import Fixed
 from jaxopt_lab.em import probabilities, seeding
 from jaxopt_lab.em.data import Data, as_rows, checked_data, checked_weights
@@ -268,6 +267,5 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 @functools.partial(jit_by_type, static_argnames=("answer", "schedule"))
-@placed_by_compiler
 def _query(model: Model, params: Params, data: Data, *, answer: Callable[..., Any], schedule: Schedule) -> Any:
     return answer(model.suited_to(data), params, data, schedule)

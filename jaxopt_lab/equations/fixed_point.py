@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxopt_lab.core import fixed_point as iteration
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, largest, norm, pick, pytree, ratio, static
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.fixed_point import FixedPointState, Method, Update, units_of
 from jaxopt_lab.core.implicit import Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_args, as_float_tree, require_function, require_same_shapes
@@ -103,7 +104,7 @@ class _Problem(NamedTuple):
     controls: Controls
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jit_by_type, static_argnums=4)
 def _solve(map: _Map, x0: PyTree, state: Any, controls: Controls, method: Method) -> Result:
     layout, schedule = map.layout, controls.schedule
     start = iteration.first_state(x0, layout.dtype) if state is None else iteration.resumed(state, x0, layout.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, pytree
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import as_float_tree, is_traced, require_choice
 from jaxopt_lab.core.loop import Controls, is_solved, non_negative
 from jaxopt_lab.core.result import Result
@@ -108,7 +109,7 @@ def least_squares(
     return _solve(solver, function, Box.of(bounds, x0), x0, state, controls)
 
 
-@jax.jit
+@jit_by_type
 def _solve(
     solver: ResidualSolver, function: Residuals, box: Box | None, x0: PyTree, state: Any, controls: Controls
 ) -> LeastSquaresResult:

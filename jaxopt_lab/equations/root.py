@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_float, as_float_tree, require_finite, restored
 from jaxopt_lab.core.loop import Controls, is_solved
@@ -104,7 +104,7 @@ def _read_bracket(bracket: Any, x0: Any) -> tuple[list[Any], Any, list[Any]]:
     return arrays[:2], arrays[-1].astype(jnp.result_type(*typed or arrays)), arrays[2:]
 
 
-@jax.jit
+@jit_by_type
 def _solve(
     solver: ResidualSolver, function: Residuals, box: Box | None, x0: PyTree, state: Any, controls: Controls
 ) -> Result:
@@ -113,7 +113,7 @@ def _solve(
     return _differentiable(result, function, solver.is_matrix_free(function.rows, function.rows), controls)
 
 
-@jax.jit
+@jit_by_type
 def _solve_bracketed(
     function: Residuals, ends: list[Array], hints: list[Array], state: Any, controls: Controls
 ) -> Result:

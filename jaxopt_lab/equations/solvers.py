@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, pytree, static
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.inputs import as_float_tree, require_choice, require_range
 from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.equations.residuals import Residuals
@@ -225,7 +226,7 @@ class Broyden(_Guarded):
     updates_jacobian = True
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jit_by_type, static_argnums=4)
 def _step(
     solver: ResidualSolver, function: Residuals, box: Box | None, state: ResidualState, schedule: Schedule
 ) -> Any:

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_float, as_real, is_traced
 from jaxopt_lab.core.result import Result
@@ -21,7 +21,7 @@ from jaxopt_lab.heuristics.search import suited
 from jaxopt_lab.heuristics.tours import Tours
 
 _MAX_CITIES = 10_000
-_tours = jax.jit(lambda distances: Tours.of(constant(distances)))
+_tours = jit_by_type(lambda distances: Tours.of(constant(distances)))
 
 
 def tsp(

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, largest, norm, pick
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import Linear, constant
 from jaxopt_lab.core.inputs import as_float_tree, is_traced
 from jaxopt_lab.core.loop import Controls
@@ -70,7 +71,7 @@ def classify(
     return found if is_traced(found.kind) else found._replace(kind=Point(int(found.kind)))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jit_by_type, static_argnums=3)
 def _classify(objective: Objective, x: PyTree, controls: Controls, by_gradient: bool) -> Classification:
     objective, x = constant((objective, objective.layout.flatten(x)))
     eps, point, product = objective.eps, objective.at(x), objective.hessian_product(x)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, norm
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import (
     as_float_tree,
@@ -18,7 +19,6 @@ from jaxopt_lab.core.inputs import (
 )
 from jaxopt_lab.core.loop import Controls, is_solved
 from jaxopt_lab.core.result import Result, unflattened
-from jaxopt_lab.core.sharding import placed_by_compiler
 from jaxopt_lab.linear.operators import (
     Operator,
     as_function,
@@ -168,8 +168,7 @@ def _for_derivatives(controls: Controls, size: int) -> Controls:
     )
 
 
-@jax.jit
-@placed_by_compiler
+@jit_by_type
 def _solve(
     operator: Operator,
     preconditioner: Operator | None,
@@ -198,8 +197,7 @@ def _solve(
     return dataclasses.replace(result, x=layout.unflatten(x), value=value, history=history, state=state)
 
 
-@jax.jit
-@placed_by_compiler
+@jit_by_type
 def _solve_columns(
     operator: Operator,
     preconditioner: Operator | None,

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, irregular, largest, pytree
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import (
     as_float,
@@ -124,7 +125,7 @@ def lstsq(
     return _solve(design, b, state, *controls, Iterative if matrix_free else Direct, columns)
 
 
-@jax.jit
+@jit_by_type
 def _is_linear(operator: Operator) -> Array:
     probe = irregular((operator.layout.size,), operator.layout.dtype)
     once, twice = jax.lax.map(operator, jnp.stack([probe, -2 * probe]))
@@ -143,7 +144,7 @@ def _read_weights(weights: Any, one: PyTree) -> PyTree:
     return weights
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@functools.partial(jit_by_type, static_argnums=(5, 6))
 def _solve(
     design: Design, b: PyTree, state: Any, controls: Controls, defaults: Controls, kind: Any, columns: bool
 ) -> LstsqResult:

@@ -11,6 +11,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, irregular, is_finite, norm, pick, ratio
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_float, require_count
 from jaxopt_lab.core.precision import einsum, matmul
@@ -105,7 +106,7 @@ def _positive(diagonal: Array) -> Array:
     return pick(diagonal == 0, 1, jnp.abs(diagonal))
 
 
-@jax.jit
+@jit_by_type
 def _diagonal(A: Any) -> Array:
     return _positive(_blocks(constant(A), 1).ravel())
 
@@ -115,7 +116,7 @@ def _divide(diagonal: Array, vector: Array) -> Array:
     return vector / diagonal
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jit_by_type, static_argnums=(1, 2))
 def _inverse_blocks(A: Any, size: int, schedule: Schedule) -> Array:
     blocks = as_real_matrix(_blocks(constant(A), size))
     identity = jnp.eye(blocks.shape[-1], dtype=blocks.dtype)
@@ -139,7 +140,7 @@ def _require_length(n: int, vector: Any, slack: int = 0) -> None:
         raise ValueError(f"This preconditioner is for a matrix of another size, and not for a b of shape {shapes}.")
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jit_by_type, static_argnums=1)
 def _low_rank(operator: Operator, rank: int) -> tuple[Array, Array, Array]:
     """U', and the numbers c and d with which the preconditioner is `U diag(c) U' + d I`."""
     n, dtype = operator.layout.size, operator.layout.dtype

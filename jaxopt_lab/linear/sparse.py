@@ -173,15 +173,14 @@ def _plan(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> _Pla
 def _multiply(matrix: SparseMatrix, x: Array) -> Array:
     (m, n), bands, runs = matrix.shape, len(matrix.offsets), len(matrix.run_rows)
     trailing = [(0, 0, 0)] * (x.ndim - 1)
-    # Split like x, the values would lie on other devices than their rows.
-    stored = whole_beside(x, matrix.stored)
 
     def weighted(start: int, factors: list[Array]) -> list[Array]:
         """Each factor times its own stretch of the stored values."""
         stretches = (
-            lax.slice_in_dim(stored, start + i * len(f), start + (i + 1) * len(f)) for i, f in enumerate(factors)
+            lax.slice_in_dim(matrix.stored, start + i * len(f), start + (i + 1) * len(f)) for i, f in enumerate(factors)
         )
-        return [lax.expand_dims(values, range(1, x.ndim)) * f for values, f in zip(stretches, factors)]
+        # Split like x, the stored values would lie on other devices than their rows.
+        return [lax.expand_dims(whole_beside(x, values), range(1, x.ndim)) * f for values, f in zip(stretches, factors)]
 
     def gathered(columns: Array) -> list[Array]:
         return [x.at[line].get(**UNCHECKED) for line in columns]
