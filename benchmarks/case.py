@@ -29,6 +29,8 @@ class Case:
     extras: dict[str, Contender] = dataclasses.field(default_factory=dict)
     float64: bool = False
     first_call: bool = False
+    # For the cases of the main table: (problem) -> the bytes that our steps read, and their floating-point operations
+    work: Callable[[Any], tuple[float, float]] | None = None
 
     @property
     def contenders(self) -> dict[str, Contender]:

@@ -61,6 +61,12 @@ def cholesky(problem):
     yield "", batched(lambda A, b: jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(A), b), problem)
 
 
+def work(problem):
+    """A product with each matrix for each step."""
+    products = np.sum(batched(lambda A, b: jl.cg(A, b, tol=TOL).num_evals, problem)(), dtype=float)
+    return products * problem[0][0].nbytes, products * 2 * problem[0][0].size
+
+
 def accurate(problem, x):
     A, b = map(np.asarray, problem)
     residuals = b - np.einsum("...ij,...j->...i", A, x, dtype=np.float64)
@@ -73,15 +79,17 @@ def agree(x, other):
 
 
 def cases(sizes):
+    direct = {"Cholesky": cholesky}
     for count, n, shared in SIZES[sizes]:
         yield Case(
             "cg",
             f"CG, {count} systems of {n}" + ", shared matrix" * shared,
             functools.partial(make, count, n, shared),
             ours,
-            {"jax.scipy": jax_scipy, "Lineax": lineax},
+            {"jax.scipy": jax_scipy, "Lineax": lineax} | (direct if sizes == "gpu" else {}),
             accurate,
             agree,
             target=None if shared else 2,
-            extras={"Cholesky": cholesky},
+            extras={} if sizes == "gpu" else direct,
+            work=None if shared else work,
         )

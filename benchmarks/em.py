@@ -15,7 +15,7 @@ STEPS = 20
 SIZES = {
     "cpu": [(1, 100_000, 3, 8, 10), (1, 100_000, 16, 16, 10), (1, 20_000, 64, 16, 3), (1024, 512, 2, 3, 15)],
     "odd": [(1, 97_003, 3, 7, 10), (1, 103_991, 15, 17, 10), (1, 19_997, 61, 15, 3), (1001, 487, 2, 3, 15)],
-    "gpu": [(1, 10_000_000, 16, 64, None), (1, 1_000_000, 16, 16, None), (100_000, 512, 2, 3, None)],
+    "gpu": [(1, 10_000_000, 16, 64, 5), (100_000, 512, 2, 3, 5)],
     "tiny": [(1, 300, 2, 2, None)],
 }
 
@@ -45,6 +45,30 @@ def ours(problem):
         model = jl.em.GaussianMixture(len(means))
         result = jl.em.fit(model, data, init=init, accelerate=False, tol=0, max_steps=STEPS)
         return jnp.where(result.num_steps == STEPS, result.x["means"], jnp.nan)
+
+    yield "", compiled(fit, problem)
+
+
+def textbook(problem):
+    """EM as it is usually written, with an array of responsibilities."""
+
+    def fit(data, means):
+        def log_density(mean, covariance):
+            factor = jnp.linalg.cholesky(covariance)
+            whitened = (data - mean) @ jnp.linalg.inv(factor).T
+            return -jnp.sum(whitened**2, axis=1) / 2 - jnp.sum(jnp.log(jnp.diagonal(factor)))
+
+        def moments(shares):
+            mean = shares @ data / shares.sum()
+            return shares.mean(), mean, ((data - mean).T * shares) @ (data - mean) / shares.sum()
+
+        # One component at a time, since rows x components x columns would not fit in memory.
+        def step(_, params):
+            log_joint = jnp.log(params[0])[:, None] + jax.lax.map(lambda one: log_density(*one), params[1:])
+            return jax.lax.map(moments, jax.nn.softmax(log_joint, axis=0))
+
+        weights, covariances = start(means)
+        return jax.lax.fori_loop(0, STEPS, step, (weights, means, covariances))[1]
 
     yield "", compiled(fit, problem)
 
@@ -79,15 +103,23 @@ def scikit_learn(problem):
     yield "", lambda: model.fit(data).means_
 
 
+def work(problem):
+    """Each step reads the rows, and multiplies their quadratic features into the densities and the statistics."""
+    data, (k, d) = problem[0], problem[1].shape[-2:]
+    return STEPS * data.nbytes, STEPS * data.size / d * 2 * k * (d + 1) * (d + 2)
+
+
 def cases(sizes):
     for count, n, d, k, target in SIZES[sizes]:
+        on_host = count == 1 and sizes != "gpu"
         yield Case(
             "em",
             f"{'Mixture' if count == 1 else f'{count} mixtures'}, N={n}, D={d}, K={k}",
             functools.partial(make, count, n, d, k),
             ours,
-            {"gmmx": gmmx, "scikit-learn": scikit_learn} if count == 1 else {"gmmx": gmmx},
+            {"gmmx": gmmx, "textbook EM": textbook} | ({"scikit-learn": scikit_learn} if on_host else {}),
             lambda _, means: np.isfinite(means).all(),
             lambda means, other: np.abs(means - other).max() < 1e-2,
             target,
+            work=work,
         )

@@ -81,6 +81,12 @@ def accurate(problem, x):
     return np.mean(moves < 1e-3 * NOISE) >= 0.999
 
 
+def work(problem):
+    """Each evaluation reads the points, and takes about 50 operations on each for the model and the step."""
+    counts = batched(lambda start, y: jl.least_squares(residual, start, args=(y,), tol=1e-4).num_evals, problem)()
+    return np.mean(counts) * problem[1].nbytes, np.mean(counts) * 50 * problem[1].size
+
+
 def cases(sizes):
     for float64 in (False, True):
         for count, points in SIZES[sizes]:
@@ -97,6 +103,7 @@ def cases(sizes):
                 lambda x, other: np.mean(np.abs(x - other).max(axis=1) < 1e-3) >= 0.998,
                 target=4,
                 extras={"jaxopt_lab, default tol": functools.partial(ours, tols=[None])}
-                | ({"SciPy loop": scipy_loop} if float64 else {}),
+                | ({"SciPy loop": scipy_loop} if float64 and sizes != "gpu" else {}),
                 float64=float64,
+                work=None if float64 else work,
             )

@@ -20,6 +20,7 @@ from benchmarks import (
     gaussian_process,
     hmm,
     kmeans,
+    limits,
     logistic,
     plsa,
     programs,
@@ -30,10 +31,11 @@ from benchmarks import (
     svm,
     training,
 )
+from benchmarks.case import OURS
 
 _PACKAGES = (
-    "jaxopt_lab jax jaxlib optax lineax optimistix gmmx dynamax hmmlearn faiss-cpu highspy osqp qpax "
-    "scikit-learn scipy numpy"
+    "jaxopt-lab jax jaxlib jax-cuda12-plugin jax-cuda13-plugin optax lineax optimistix gmmx dynamax hmmlearn "
+    "faiss-cpu highspy osqp qpax scikit-learn scipy numpy"
 )
 _MIN_REPEATS, _MAX_REPEATS, _SECONDS, _LONG_SECONDS = 3, 50, 2.0, 10.0
 
@@ -68,11 +70,16 @@ def _send(sender, function, args):
         sender.send({"skipped": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"})
 
 
-def machine():
-    installed = {package.name.lower(): package.version for package in metadata.distributions()}
+def machine(sizes):
+    sizes = sizes or ("cpu" if jax.default_backend() == "cpu" else "gpu")
+    installed = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
     return {
+        "sizes": sizes,
         "platform": jax.default_backend(),
         "device": jax.devices()[0].device_kind,
+        "runtime": jax.devices()[0].client.platform_version,
+        "bytes_per_second": limits.bytes_per_second(sizes),
+        "flops_per_second": {dtype: limits.flops_per_second(sizes, dtype) for dtype in ("float32", "float64")},
         "cores": multiprocessing.cpu_count(),
         "python": platform.python_version(),
         "versions": {name: installed[name] for name in _PACKAGES.split() if name in installed},
@@ -100,6 +107,7 @@ def measure(sizes, index, name):
                     "first": first,
                     "warm": statistics.median(times),
                     "answer": np.asarray(answer),
+                    **({"work": list(map(float, case.work(problem)))} if case.work and name == OURS else {}),
                 }
     return {"skipped": "not accurate enough at any setting"}
 

@@ -11,7 +11,7 @@ from benchmarks.case import Case
 from benchmarks.mps import quiet_highs
 
 # (programs, variables, inequalities)
-SIZES = {"cpu": [(2000, 20, 30)], "odd": [(1777, 23, 41)], "gpu": [(200_000, 20, 30)], "tiny": []}
+SIZES = {"cpu": [(2000, 20, 30)], "odd": [(1777, 23, 41)], "gpu": [(100_000, 20, 30)], "tiny": []}
 ACCURACY = 1e-4
 
 
@@ -110,18 +110,27 @@ def accurate(derivatives, problem, answers):
     return close(answers, problem[2 if derivatives else 1], 10 * ACCURACY if derivatives else ACCURACY)
 
 
+def work(problem):
+    """Each step reads the matrices, and forms and factors P + G'DG."""
+    (P, _, G, _), (count, m, n) = problem[0], problem[0][2].shape
+    steps = np.mean(batched(lambda P, q, G, h: jl.quadprog(P, q, A_ub=G, b_ub=h).num_steps, False, problem)())
+    return steps * (P.nbytes + G.nbytes), steps * count * (m * n * n + n**3 / 3)
+
+
 def cases(sizes):
     for count, n, m in SIZES[sizes]:
         for quadratic, derivatives in ((True, False), (True, True), (False, False)):
             peers = {"qpax": functools.partial(qpax_batch, derivatives)} if quadratic else {"HiGHS loop": highs_loop}
+            is_main = quadratic and not derivatives
             yield Case(
                 "programs",
                 f"{count} {'QPs' if quadratic else 'LPs'}, n={n}, m={m}{', with derivatives' * derivatives}",
                 functools.partial(make, count, n, m, quadratic),
                 functools.partial(ours, quadratic, derivatives),
-                peers | ({"OSQP loop": osqp_loop} if quadratic and not derivatives else {}),
+                peers | ({"OSQP loop": osqp_loop} if is_main and sizes != "gpu" else {}),
                 functools.partial(accurate, derivatives),
                 functools.partial(close, tol=20 * ACCURACY),
                 target=3 if quadratic else 5,
                 float64=True,
+                work=work if is_main else None,
             )

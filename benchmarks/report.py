@@ -19,6 +19,14 @@ def summary(rows):
     return "\n".join(lines)
 
 
+def shares(rows, host):
+    flops = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {dtype}" for dtype, rate in host["flops_per_second"].items())
+    lines = [f"The device's limits are {host['bytes_per_second'] / 1e9:,.0f} GB/s, {flops}.", ""]
+    lines += ["| Work | Share of the memory bandwidth | Share of the FLOP limit |", "| --- | --- | --- |"]
+    lines += ["| {} | {:.0%} | {:.0%} |".format(row["case"], *row["shares"]) for row in rows if row["shares"]]
+    return "\n".join(lines)
+
+
 def details(rows):
     lines = ["| Work | Contender | Warm | First call | Note |", "| --- | --- | --- | --- | --- |"]
     for row in rows:

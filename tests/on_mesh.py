@@ -1,6 +1,7 @@
 """Jobs on sharded input, and what their compiled programs exchange. Importing it needs no second device."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -9,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxopt_lab as jl
 
@@ -115,6 +118,9 @@ JOBS = {
     ),
     "hmm-paths": Job(lambda x: (CHAIN.viterbi(CHAINED, x), CHAIN.posterior(CHAINED, x)), (SEQUENCES,), DEVICES),
     "minimize": Job(lambda *data: outcome(jl.minimize(squares, np.zeros(6), args=(data,))), (FEATURES, TARGETS), 7),
+    "least_squares": Job(
+        lambda A, b: outcome(jl.least_squares(lambda w: A @ w - b, np.zeros(6))), (FEATURES, TARGETS), 7
+    ),
     "maximum_likelihood": Job(likeliest, (FEATURES, TARGETS), 2 * 36),
     "train-whole": Job(train(), (FEATURES, TARGETS), 7),
     "train-shuffled": Job(train(batch_size=32), (FEATURES, TARGETS), 32 * 7),
@@ -125,6 +131,7 @@ JOBS = {
     "vmap-mixture": Job(jax.vmap(fit(MIXTURE, init=MIXED)), (ROWS[:4800].reshape(12, 400, D),), 1),
     "vmap-quadprog": Job(jax.vmap(lambda P, q: outcome(jl.quadprog(P, q, bounds=(0, 1)))), (MATRICES, VECTORS), 0),
     "batch-cg": Job(jl.batch(small_system, chunk_size=100), (MATRICES, VECTORS), 0),
+    "batch-shared": Job(lambda b: jl.batch(small_system, (None, 0))(jnp.asarray(MATRICES[0]), b), (VECTORS,), 0),
     "batch-minimize": Job(jl.batch(small_minimum), (VECTORS,), 0),
     "batch-population": Job(jl.batch(small_search), (VECTORS[:64],), 0),
     "batch-derivative": Job(jax.grad(lambda c: jl.batch(small_minimum)(c)[0].sum()), (VECTORS,), 0),
@@ -132,3 +139,56 @@ JOBS = {
     "cg-function": Job(lambda b: outcome(jl.cg(deflated, b)), (LONG,), 4),
     "cg-banded": Job(lambda b: outcome(jl.cg(BANDED, b)), (LONG,), 4),
 }
+
+
+def start(devices=DEVICES):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_enable_x64", True)
+
+
+def mesh_of(kind, shape=(DEVICES,)):
+    return jax.make_mesh(shape, ("others", "rows")[-len(shape) :], (getattr(AxisType, kind),) * len(shape))
+
+
+def split(data, mesh):
+    return jax.device_put(data, NamedSharding(mesh, PartitionSpec("rows")))
+
+
+@functools.cache
+def on_one_device(name):
+    return jax.device_get(jax.jit(JOBS[name].run)(*JOBS[name].data))
+
+
+def compiled_on_mesh(name, kind):
+    mesh, settings = mesh_of(kind), dict(jax.config.values)
+    data = split(JOBS[name].data, mesh)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(JOBS[name].run).lower(*data).compile()
+    assert dict(jax.config.values) == settings
+    return jax.device_get(compiled(*data)), exchanged(compiled)
+
+
+def eagerly_on_mesh(name, kind):
+    return jax.device_get(JOBS[name].run(*split(JOBS[name].data, mesh_of(kind, (2, 2)))))
+
+
+def sizes_of_a_sort():
+    return exchanged(jax.jit(jnp.sort).lower(split(LONG, mesh_of("Auto"))).compile())
+
+
+def as_one_of_two(address, index, names):
+    """The answers to eager calls, and what a batch prints, in a process that is given its half of the rows alone."""
+    start(devices=2)
+    jax.distributed.initialize(
+        address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    rows = NamedSharding(mesh_of("Auto"), PartitionSpec("rows"))
+
+    def halves(data):
+        return [jax.make_array_from_process_local_data(rows, np.split(array, 2)[index]) for array in data]
+
+    answers = {name: process_allgather(JOBS[name].run(*halves(JOBS[name].data)), tiled=True) for name in names}
+    shown = repr(jl.batch(jl.cg)(*halves((MATRICES, VECTORS))).check())
+    jax.distributed.shutdown()
+    return answers, shown

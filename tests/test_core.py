@@ -1,8 +1,5 @@
 import dataclasses
 import functools
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -213,42 +210,6 @@ def test_inverse_cholesky(schedule, x64):
     roots = inverse_cholesky(jnp.asarray(matrices), schedule)
     assert_close(roots[:2], np.linalg.inv(np.linalg.cholesky(matrices[:2])), atol=1e-9)
     assert np.isnan(roots[2]).any()
-
-
-SHARDED = """
-import jax, jax.numpy as jnp, numpy as np, jaxopt_lab as jl
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
-
-before = dict(jax.config.values)
-rng = np.random.default_rng(0)
-X = rng.normal(size=(10_000, 2)).astype("f4") + np.repeat([[0], [4]], 5000, axis=0).astype("f4")
-roots = rng.normal(size=(64, 5, 9)).astype("f4")
-spread = lambda w, X: jnp.mean((X - w) ** 2)
-jobs = [
-    (lambda X: jl.em.fit(jl.em.GaussianMixture(2), X).value, X),
-    (lambda X: jl.minimize(spread, jnp.zeros(2), args=(X,)).x, X),
-    (jax.vmap(lambda x: jl.minimize(lambda w: jnp.sum(jnp.cosh(w - x)), jnp.zeros(2)).x), X[:64]),
-    (lambda X: jl.train(spread, jnp.zeros(2), X, batch_size=3000, epochs=2, key=jax.random.key(0)).x, X),
-    (lambda X: jl.maximum_likelihood(lambda w, x: -spread(w, x), [0, 0], X, covariance="sandwich").covariance * 1e4, X),
-    (jax.vmap(lambda A: jl.cg(A, jnp.ones(5)).x), roots @ roots.mT),
-    (jl.batch(lambda A: jl.cg(A, jnp.ones(5)).x, chunk_size=24), roots @ roots.mT),
-]
-for job, data in jobs:
-    expected = job(data)
-    for kind in (AxisType.Auto, AxisType.Explicit):
-        mesh = jax.make_mesh((4,), ("rows",), (kind,))
-        with jax.set_mesh(mesh):
-            found = jax.jit(job)(jax.device_put(data, NamedSharding(mesh, PartitionSpec("rows"))))
-        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
-assert dict(jax.config.values) == before
-"""
-
-
-@pytest.mark.thorough
-def test_sharded_inputs_give_the_same_answers_and_no_setting_changes():
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    done = subprocess.run([sys.executable, "-c", SHARDED], env=environment, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 @jax.jit

@@ -14,6 +14,7 @@ from jaxopt_lab.core.inputs import as_array, is_traced, require_choice
 from jaxopt_lab.core.progress import ProgressBar
 from jaxopt_lab.core.result import History, Result, Status
 from jaxopt_lab.core.schedule import Schedule, current_schedule
+from jaxopt_lab.core.sharding import on_one_mesh
 
 Carry = TypeVar("Carry")
 RUNNING = -1
@@ -145,7 +146,7 @@ def repeat(advance: Callable[[Carry], Carry], running: Callable[[Carry], Array],
     def body(carry: Carry) -> Carry:
         return advance(carry) if trips == 1 else lax.fori_loop(0, trips, lambda _, carry: advance(carry), carry)
 
-    return lax.while_loop(lambda carry: jnp.any(running(carry)), body, carry)
+    return lax.while_loop(lambda carry: jnp.any(running(carry)), body, on_one_mesh(carry))
 
 
 class Loop(NamedTuple):

@@ -38,6 +38,8 @@ class Schedule:
     max_unoptimized_work: int
     # Whether a batch makes its library calls one problem at a time. Batched ones can deadlock a CPU.
     serial_library_calls: bool = True
+    # The rows times the components and columns of a chunk. A Gaussian that needs care makes an array of this size.
+    max_chunk_entries: int = 2**62
     # A least-squares step in fewer variables than this is found by array arithmetic, with no library call.
     max_array_qr_size: int = 24
     # An HMM's recursions take this many sequences, or pieces of one, at a time. A piece has at most so many rows.
@@ -55,6 +57,11 @@ class Schedule:
     min_tracked_rows: float = 2**14
     # From this size, a tall matrix's product with a vector in the user's gradient is rewritten to use every core.
     min_shared_product_bytes: float = math.inf
+
+    @property
+    def library_tile(self) -> int:
+        """How many problems may share one library call."""
+        return 1 if self.serial_library_calls else self.max_tile
 
 
 CPU = Schedule(
@@ -90,6 +97,7 @@ GPU = Schedule(
     max_kernel_shared_bytes=0,
     max_unoptimized_work=0,
     serial_library_calls=False,
+    max_chunk_entries=2**27,
     max_lanes=2**16,
     max_piece_rows=2**12,
     max_block_size=2**24,

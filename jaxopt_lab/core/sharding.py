@@ -134,6 +134,15 @@ def whole_beside(other: Array, array: Array) -> Array:
     return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
 
 
+def on_one_mesh(carry: T) -> T:
+    """A loop's `carry`, with its constants on the explicit mesh. `jax.vmap` cannot split those that are on none."""
+    mesh = mesh_of(carry) or jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes:
+        return carry
+    whole = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda leaf: leaf if mesh_of(leaf) else jax.reshard(leaf, whole), carry)
+
+
 def placed_by_compiler(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, free to reshape arguments that are explicitly split.
 

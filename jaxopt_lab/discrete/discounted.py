@@ -20,7 +20,7 @@ from jaxopt_lab.core.staging import byte_size
 from jaxopt_lab.core.tiles import tile_size, tiled
 from jaxopt_lab.discrete import bellman
 from jaxopt_lab.discrete.bellman import PolicyResult
-from jaxopt_lab.linear.dense import singly
+from jaxopt_lab.linear.dense import library_call
 
 # Doubling this often looks further ahead than any discount below 1 can see.
 _DOUBLINGS = 60
@@ -54,7 +54,7 @@ class _Process(NamedTuple):
         """The discounted sum of `costs`, for a process with one action."""
         if not self.is_certain:
             matrix = jnp.eye(len(costs), dtype=costs.dtype) - self.discount * self.transitions[:, 0]
-            solve = functools.partial(singly, _solve_pair) if schedule.serial_library_calls else _solve_pair
+            solve = functools.partial(library_call, _solve_pair, schedule=schedule)
             return solve((matrix, costs))
 
         def double(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -154,7 +154,7 @@ class Model(abc.ABC):
         return arranged.rows.weights.shape[1] * self.row_bytes(data)
 
     def arrange(self, data: Data, schedule: Schedule) -> Arranged:
-        return Arranged(as_chunks(data.x, data.weights, self.row_bytes(data), schedule))
+        return Arranged(as_chunks(data.x, data.weights, self.k, self.row_bytes(data), schedule))
 
     def summarize(self, data: Arranged, heaviest: Any, missing: bool) -> Summary:
         return summarize(data.rows, heaviest, missing)

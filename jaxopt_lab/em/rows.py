@@ -64,9 +64,9 @@ def cut(x: Array, weights: Array | None, length: int, parts: int = 1) -> Rows:
     return Rows(x.reshape(-1, length, x.shape[1]).mT, weights.reshape(-1, length))
 
 
-def as_chunks(x: Array, weights: Array | None, row_bytes: int, schedule: Schedule) -> Rows:
-    parts = num_parts(x, len(x))
-    return cut(x, weights, chunk_rows(len(x) // parts, row_bytes, schedule), parts)
+def as_chunks(x: Array, weights: Array | None, k: int, row_bytes: int, schedule: Schedule) -> Rows:
+    parts, most = num_parts(x, len(x)), min(schedule.max_chunk_rows, schedule.max_chunk_entries // (k * x.shape[1]))
+    return cut(x, weights, chunk_rows(len(x) // parts, row_bytes, schedule, max(most, 1)), parts)
 
 
 def uncut(chunks: Array, x: Array) -> Array:

@@ -119,7 +119,7 @@ def _settled(samples: Sample, shared: Array) -> Sample:
 def as_rows(sample: Sample, frame: Frame, k: int, schedule: Schedule) -> Rows:
     x = sample.picks.rows
     weights = pick(sample.mass > 0, sample.mass / _prominence(x, frame), 0)
-    return as_chunks(x, weights, (x.shape[1] + 2 * k) * x.dtype.itemsize, schedule)
+    return as_chunks(x, weights, k, (x.shape[1] + 2 * k) * x.dtype.itemsize, schedule)
 
 
 def _prominence(x: Array, frame: Frame) -> Array:

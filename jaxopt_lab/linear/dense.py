@@ -44,7 +44,7 @@ def inverse_cholesky(matrices: Array, schedule: Schedule) -> Array:
             jnp.linalg.cholesky(matrix), jnp.eye(n, dtype=matrix.dtype), lower=True
         )
 
-    safely = functools.partial(singly, invert) if schedule.serial_library_calls else invert
+    safely = functools.partial(library_call, invert, schedule=schedule)
     return jnp.vectorize(safely, signature="(n,n)->(n,n)")(matrices)
 
 
@@ -191,8 +191,10 @@ def solve_normal(system: Array, schedule: Schedule) -> tuple[Array, Array]:
     return jnp.stack([x[j] for j in range(n)]), mild
 
 
-def singly(function: Callable[[Any], Array], operands: Any) -> Array:
-    """`function(operands)` for one problem of a batch at a time, since batched library calls can deadlock a CPU."""
+def library_call(function: Callable[[Any], Array], operands: Any, schedule: Schedule) -> Array:
+    """`function(operands)`. On a CPU a batch takes one problem at a time, since batched calls can deadlock it."""
+    if not schedule.serial_library_calls:
+        return function(operands)
     return differentiated_as(function, tiled(function, 1)(constant(operands)), operands)
 
 

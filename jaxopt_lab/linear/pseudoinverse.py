@@ -66,12 +66,12 @@ def _factor(schedule: Schedule, matrix: Array) -> tuple[Array, ...]:
     inverse = (root if m >= n else matmul(matmul(root.T, root), matrix)).T / scale[:, None]
     easy = scale, inverse, inverse, jnp.int32(len(gram))
 
-    # One problem at a time: each takes its own branch, and batched library calls can deadlock a CPU.
+    # On a CPU the problems of a batch come one at a time, so each takes its own branch.
     def decompose(operands: Any) -> Any:
         hard, easy, matrix = operands
         return lax.cond(hard & is_finite(matrix.ravel()), lambda: _by_singular_values(matrix), lambda: easy)
 
-    return *when(hard, lambda: tiled(decompose, 1)((hard, easy, matrix)), easy), hard
+    return *when(hard, lambda: tiled(decompose, schedule.library_tile)((hard, easy, matrix)), easy), hard
 
 
 def _refine(inverse: Pseudoinverse, b: Array, extra: Array | None, start: Array | None, controls: Controls) -> Result:

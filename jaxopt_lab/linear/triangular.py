@@ -12,7 +12,7 @@ from jaxopt_lab.core.implicit import constant, differentiated_as
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import tiled
-from jaxopt_lab.linear.dense import diagonal_of, singly
+from jaxopt_lab.linear.dense import diagonal_of, library_call
 
 
 class Triangle(NamedTuple):
@@ -32,7 +32,7 @@ class Triangle(NamedTuple):
         cutoff = rank_cutoff(columns.shape[1], columns.dtype)
         if len(columns) <= schedule.max_array_qr_size:
             return cls(*_gram_schmidt(columns, cutoff), peaks * lengths)
-        upper, order = tiled(lambda columns: _householder(columns, cutoff), 1)(constant(columns))
+        upper, order = tiled(lambda columns: _householder(columns, cutoff), schedule.library_tile)(constant(columns))
         return cls(differentiated_as(_by_cholesky, upper, (columns, order)), order, peaks * lengths)
 
     @property
@@ -49,9 +49,8 @@ class Triangle(NamedTuple):
         if n >= schedule.max_array_qr_size:
             regular = upper + jnp.diag((~self.independent).astype(upper.dtype))
             operands = regular[self.order][:, self.order], rhs[self.order]
-            return singly(lambda operands: jax.scipy.linalg.solve_triangular(*operands), operands)[
-                jnp.argsort(self.order)
-            ]
+            solved = library_call(lambda operands: jax.scipy.linalg.solve_triangular(*operands), operands, schedule)
+            return solved[jnp.argsort(self.order)]
 
         def step(i: Array, x: Array) -> Array:
             j = _at(self.order, n - 1 - i)
