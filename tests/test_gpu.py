@@ -1,4 +1,4 @@
-"""The GPU path of the calls that tests/test_contract.py does not cover, and what only a large batch or data set shows."""
+"""The GPU path of the calls that tests/test_contract.py lacks, and what only a large batch or data set shows."""
 
 import inspect
 import re

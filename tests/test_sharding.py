@@ -34,7 +34,7 @@ def marked(name):
 
 
 @kinds
-@pytest.mark.parametrize("name", map(marked, on_mesh.JOBS))
+@pytest.mark.parametrize("name", [marked(name) for name in on_mesh.JOBS])
 def test_answers_equal_those_on_one_device_and_only_what_is_needed_is_exchanged(on_four_devices, name, kind):
     found, sizes = on_four_devices(on_mesh.compiled_on_mesh, name, kind)
     assert_trees_close(found, on_four_devices(on_mesh.on_one_device, name), rtol=1e-9, atol=1e-9)
