@@ -173,6 +173,14 @@ def eagerly_on_mesh(name, kind):
     return jax.device_get(JOBS[name].run(*split(JOBS[name].data, mesh_of(kind, (2, 2)))))
 
 
+def mapped_with_no_context(name):
+    """The values of one of the contract's methods, for a split batch and for its last problem alone."""
+    from test_contract import METHODS
+
+    solve, ts = METHODS[name].solve, np.linspace(1, 1.5, 8)
+    return float(np.asarray(jax.vmap(solve)(split(ts, mesh_of("Explicit"))).check().value)[-1]), float(solve(1.5).value)
+
+
 def sizes_of_a_sort():
     return exchanged(jax.jit(jnp.sort).lower(split(LONG, mesh_of("Auto"))).compile())
 

@@ -51,6 +51,12 @@ def test_an_eager_call_on_a_mesh_of_two_axes_needs_no_context(on_four_devices, n
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("name", ["cg-sparse", "lstsq", "LM", "em", "SQP"])
+def test_vmap_over_an_explicit_axis_needs_no_context(on_four_devices, name):
+    np.testing.assert_allclose(*on_four_devices(on_mesh.mapped_with_no_context, name), rtol=1e-8)
+
+
+@pytest.mark.thorough
 def test_the_count_of_what_is_exchanged_sees_a_gather(on_four_devices):
     assert max(on_four_devices(on_mesh.sizes_of_a_sort)) >= len(on_mesh.LONG)
 

@@ -1,6 +1,7 @@
 """Progress bars for compiled loops."""
 
 import contextlib
+import threading
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ class ProgressBar:
     def __init__(self, unit: str = "step", label: str = "error={:.1e}") -> None:
         self._unit, self._label = unit, label
         self._bar: Any = None
+        self._lock = threading.Lock()  # each device of a sharded batch draws
 
     def show(self, num_steps: Array, max_steps: Array, error: Array, running: Array) -> None:
         figures = (num_steps, max_steps, jnp.nan_to_num(error), running)
@@ -24,7 +26,7 @@ class ProgressBar:
 
     def draw(self, num_steps: Any, max_steps: Any, error: Any, running: Any) -> None:
         # A closed terminal must not end a solve.
-        with contextlib.suppress(OSError, ValueError):
+        with self._lock, contextlib.suppress(OSError, ValueError):
             if self._bar is None:
                 self._bar = tqdm(total=int(max_steps), unit=self._unit)
             self._bar.set_postfix_str(self._label.format(float(error)), refresh=False)

@@ -153,10 +153,13 @@ def placed_by_compiler(function: Callable[..., T]) -> Callable[..., T]:
     def placed(*args: Any, **named: Any) -> T:
         leaves, structure = jax.tree.flatten(args)
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
-        split = explicitly_split(arrays)
-        if not split:
+        split, mesh = explicitly_split(arrays), mesh_of(arrays)
+        if mesh is None or not mesh.explicit_axes:
             return function(*args, **named)
-        mesh = split[0].sharding.mesh
+        if not split:
+            # Without a context, new arrays would lie on no mesh, and some operations refuse to mix the two kinds.
+            with jax.sharding.use_abstract_mesh(mesh):
+                return function(*args, **named)
 
         @jax.jit  # so that it is traced once
         def of_arrays(arrays: dict[int, Array]) -> T:
