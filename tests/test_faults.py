@@ -549,3 +549,33 @@ def test_a_fixed_point_iteration_that_creeps_is_no_success(dtype):
 def test_a_function_that_returns_a_python_number_has_a_minimum_anywhere():
     result = jl.minimize(lambda x: 1.0, [2.0, 3.0]).check()
     assert (result.x.tolist(), result.value) == ([2, 3], 1)
+
+
+def logistic(x, A, y):
+    return jnp.sum(jnp.logaddexp(0, A @ x) - y * (A @ x))
+
+
+SCORE, RARE = jax.grad(logistic), jl.Inequality(lambda x, A, y: jnp.mean(A @ x) + 0.5)
+
+
+def logistic_data(seed):
+    rng = np.random.default_rng(seed)
+    A = np.c_[np.round(8 * rng.normal(size=(60, 3))) / 8, np.ones(60)]
+    return A, 1.0 * (A @ [1, -1, 0.5, 0] + rng.logistic(size=60) > 0)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("constraints", [(), RARE], ids=["free", "constrained"])
+@given(seed=st.integers(0, 7), exponent=st.sampled_from([-12, -9, 12]) | st.floats(-12, 12))
+def test_the_unit_of_one_column_does_not_change_a_minimum(constraints, seed, exponent):
+    (A, y), units = logistic_data(seed), [10.0**exponent, 1, 1, 1]
+    plain, scaled = (jl.minimize(logistic, np.zeros(4), args=(B, y), constraints=constraints) for B in (A, A * units))
+    assert_same(flat(scaled.check().x) * units, flat(plain.check().x), np.float32)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("shift", [1e2, 1e4])
+def test_a_root_is_right_or_no_success_where_rounding_makes_the_jacobian_singular(shift):
+    for A, y in map(logistic_data, range(4)):
+        plain, moved = (jl.root(SCORE, np.zeros(4), args=(B, y)) for B in (A, np.add(A, [shift, 0, 0, 0])))
+        assert not moved.success or np.allclose(moved.x[:3], plain.check().x[:3], atol=0.03)

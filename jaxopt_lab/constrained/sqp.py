@@ -106,7 +106,9 @@ def solve(problem: Problem, start: SQPState, controls: Controls) -> tuple[Result
 
         advanced = error < 0.9 * run.least_error
         held_back = restoring & verdict.faithful & (largest(step.move) >= 0.9 * run.radius) & (run.radius < 1)
-        futile = run.started & ((verdict.slight & ~held_back) | (error <= floor) | (radius < eps))
+        # On its way up to its natural size, a variable gains next to nothing at first.
+        growing = jnp.any(scale > 1.4 * run.model.scale) & ~restoring
+        futile = run.started & ((verdict.slight & ~held_back & ~growing) | (error <= floor) | (radius < eps))
         idle = pick(advanced | escaped, 0, pick(futile, run.idle + 1, pick(accepted, 0, run.idle)))
         exhausted = idle >= _PATIENCE
         worthwhile = jnp.any(model.curvature.suspect != 0) & ~(
@@ -181,9 +183,12 @@ def _kkt_error(problem: Problem, at: Local, reach: Array, home: Array) -> Array:
     size, bending = jnp.abs(at.x) + 0.01 * reach, jnp.abs(at.hessian)
     slopes = jnp.abs(at.gradient) + matmul(jnp.abs(at.y), jnp.abs(at.jacobian))
     pulls = slopes + matmul(bending, size)
+    # A variable far below its natural size has small terms too, but its own Newton step would gain much.
+    gains = pick(dual > pulls / 2, dual * ratio(dual, jnp.diagonal(bending)), 0)
+    remote = jnp.minimum(ratio(largest(gains), matmul(pulls, size)), 1)
     # Where all of a variable's terms vanish, a little of the others' rounding is allowed.
     pulls += 0.04 * problem.eps / kkt.default_tol(problem.eps) * matmul(pulls, size) / jnp.maximum(size, 1)
     errors = jnp.concatenate([ratio(primal, matmul(jnp.abs(at.jacobian), size) + primal), ratio(dual, pulls)])
     near = jnp.minimum(size, _NEAR * home)
     gap = ratio(matmul(dual, size), matmul(slopes, size) + matmul(near, matmul(bending, near)))
-    return jnp.maximum(largest(errors), 10 * gap * gap)
+    return jnp.maximum(jnp.maximum(largest(errors), remote), 10 * gap * gap)

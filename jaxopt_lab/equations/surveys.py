@@ -139,7 +139,8 @@ def distance(
         # At a root near zero, the terms that cancel are constants. Only the way that x has come hints at their size.
         extent = jnp.abs(at.x) + reach
         least = jnp.minimum(by_terms, jnp.maximum(backward(extent), largest(ratio(step, extent))))
-        error = pick(least <= _ROOT_ROUNDINGS * eps, least, in_x)
+        # A step that leaves out the directions lost to rounding may be short far from the root.
+        error = pick(least <= _ROOT_ROUNDINGS * eps, least, pick(model.is_deficient(), jnp.sqrt(in_x), in_x))
         return error, error
 
     return combined(in_x, jnp.ones_like(in_x), eps), of_a_root
