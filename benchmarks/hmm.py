@@ -43,17 +43,21 @@ def ours(problem):
     yield "", functools.partial(fit, *problem)
 
 
-def dynamax(problem):
+def dynamax_model(start):
+    """The model, its parameters and their properties."""
     from dynamax.hidden_markov_model import GaussianHMM
 
-    data, start = problem
     model = GaussianHMM(*start["means"].shape)
-    params, properties = model.initialize(
+    return model, *model.initialize(
         initial_probs=start["initial"],
         transition_matrix=start["transitions"],
         emission_means=start["means"],
         emission_covariances=start["covariances"],
     )
+
+
+def dynamax(problem):
+    data, (model, params, properties) = problem[0], dynamax_model(problem[1])
 
     @jax.jit
     def fit(data, params):

@@ -4,6 +4,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_close, assert_trees_close, spd
 from hypothesis import given
@@ -109,7 +110,10 @@ class Model:
 
 def test_a_function_is_traced_again_when_what_it_reads_has_changed(monkeypatch):
     model, settings, array, target = Model(), {"target": 0.0}, np.zeros(1), 0.0
+    frame = pd.DataFrame({"target": [0.0]})
     functions = [
+        lambda x: jnp.sum((x - array) ** 2),
+        lambda x: (x - frame["target"].iloc[0]) ** 2,
         distance_to_global,
         lambda x: distance_to_global(x),
         model.distance,
@@ -120,7 +124,7 @@ def test_a_function_is_traced_again_when_what_it_reads_has_changed(monkeypatch):
     ]
     for target in (1.0, 2.0):
         monkeypatch.setitem(globals(), "TARGET", target)
-        model.target = settings["target"] = array[0] = target
+        model.target = settings["target"] = array[0] = frame.loc[0, "target"] = target
         assert_close([jl.minimize(f, 0.0).x for f in functions], target, rtol=1e-6)
 
 

@@ -168,11 +168,12 @@ def test_a_residual_that_dwarfs_the_rest_does_not_end_the_fit():
 
 @pytest.mark.thorough
 def test_how_far_out_an_outlier_lies_does_not_matter_to_huber(dtype):
-    near, far = (
+    near, *far = (
         jl.least_squares(decay, [2, 1, 0.4], args=(np.r_[DECAY[:-1], outlier],), loss="huber", loss_scale=0.1).check()
-        for outlier in (10, 1e-3 / np.finfo(dtype).eps)
+        for outlier in (10, 1e-3 / np.finfo(dtype).eps, 1e10, 1e15)
     )
-    assert_close(far.x, near.x, rtol=1e-3)
+    assert_close(far[0].x, near.x, rtol=1e-3)
+    assert_close([result.x for result in far[1:]], np.tile(near.x, (2, 1)), rtol=1e-2)
 
 
 @pytest.mark.thorough

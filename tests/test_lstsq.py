@@ -203,3 +203,13 @@ def test_a_factorization_honours_the_options_of_a_run(x64):
 def test_bad_input_is_named(A, b, options, error, message):
     with pytest.raises(error, match=message):
         jl.lstsq(A, b, **options)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("least", [1e-3, 1e-4, 0])
+def test_a_close_fit_by_iteration_finds_a_singular_value_whose_square_is_rounding(least):
+    rng = np.random.default_rng(0)
+    left, right = (np.linalg.qr(rng.normal(size=(rows, 60)))[0] for rows in (90, 60))
+    A, x = left * np.r_[np.ones(59), least] @ right.T, right[:, 0] + right[:, -1] * (least > 0)
+    b = A @ x + 1e-5 * (np.eye(90) - left @ left.T) @ rng.normal(size=90)
+    assert_close(jl.lstsq(A, b, matrix_free=True).check().x, x, atol=2e-3)

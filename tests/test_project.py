@@ -9,9 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import thorough
+from helpers import assert_trees_close, thorough
 
-from benchmarks import acceleration, robustness
+from benchmarks import acceleration, calls, robustness
+from benchmarks.__main__ import timeouts
 from benchmarks.measure import in_subprocess
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +44,33 @@ def test_the_snippets_of_a_page_run_and_keep_their_assertions(page):
     exec(compile(code, page.name, "exec"), {"__name__": "__main__"})
 
 
+def test_imports_point_one_way():
+    layers = (
+        ["core", "linear", "em", "discrete", "smooth", "training", "heuristics", "equations", "constrained", "extrema", "inference", "dp", "plot"]
+    )
+    for rank, layer in enumerate(layers):
+        for path in ROOT.glob(
+            f"jaxopt_lab/{layer}/*.py" if (ROOT / "jaxopt_lab" / layer).is_dir() else f"*/{layer}.py"
+        ):
+            imported = re.findall(r"^from jaxopt_lab(?:\.| import )(\w+)", path.read_text(), re.MULTILINE)
+            assert set(imported) <= set(layers[: rank + 1]), path
+
+
+def test_time_limits_fit_in_the_whole_even_if_every_run_takes_its_own(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: sum(clock))
+    for limit in timeouts(120, 570, 30):
+        clock.append(limit)
+    assert sum(clock) == pytest.approx(570) and min(clock[1:]) > 0
+
+
+@pytest.mark.thorough
+def test_the_sweep_of_calls_compares_equal_answers():
+    ours, peer = (in_subprocess(calls.measure, "cg", of_peer, timeout=200) for of_peer in (False, True))
+    assert set(calls.WAYS) <= set(ours) and "growth" in ours
+    assert_trees_close(ours["answers"], peer["answers"], atol=1e-8)
+
+
 def test_a_peer_that_is_missing_or_hangs_is_reported():
     assert in_subprocess(importlib.import_module, "no_such_peer", timeout=100) == {
         "skipped": "no_such_peer is not installed"
@@ -56,5 +84,6 @@ def test_the_benchmarks_write_a_table_json_and_a_plot(tmp_path):
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     linear, mixture = json.loads((tmp_path / "results.json").read_text())["results"]
     assert linear["contenders"]["jax.scipy"]["agrees"] and mixture["contenders"]["scikit-learn"]["agrees"]
+    assert mixture["contenders"]["textbook EM"]["agrees"] and len(linear["shares"]) == 2 and min(mixture["shares"]) > 0
     assert "CG, 40 systems of 5" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")

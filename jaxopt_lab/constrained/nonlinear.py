@@ -26,7 +26,7 @@ from jaxopt_lab.core.precision import matmul
 from jaxopt_lab.core.result import Result, Status, unflattened
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.tiles import tiled
-from jaxopt_lab.smooth.bounds import Box
+from jaxopt_lab.smooth.bounds import Box, judged_within
 from jaxopt_lab.smooth.objective import Objective
 
 MAX_VARIABLES = 3_000
@@ -99,9 +99,7 @@ def _solve(problem: Problem, box: Box | None, x0: PyTree, state: SQPState | None
     jacobians = jax.ShapeDtypeStruct((n + 3 * problem.count, n), layout.dtype)
     tile = sensitivity.program_tile(jacobians, n + 1, schedule)
     result, at = tiled(lambda operands: sqp.solve(*operands), tile)(constant((problem, start, controls)))
-    if objective.box:
-        status = pick(objective.box.is_proper, result.status, np.int32(Status.INFEASIBLE))
-        result = dataclasses.replace(result, status=status)
+    result = judged_within(objective.box, result)
 
     solved, program = is_solved(result, sqp.floor_tol(problem.eps)), constant(problem.linearized(at))
     y = pick(result.state.restoring, 0, at.y)

@@ -36,6 +36,8 @@ class Schedule:
     max_kernel_shared_bytes: int
     # An eager solve whose evaluations read fewer numbers than this is compiled in haste.
     max_unoptimized_work: int
+    # Whether a branch costs next to nothing. On a GPU it is a round trip to the host.
+    cheap_branches: bool = True
     # Whether a batch makes its library calls one problem at a time. Batched ones can deadlock a CPU.
     serial_library_calls: bool = True
     # The rows times the components and columns of a chunk. A Gaussian that needs care makes an array of this size.
@@ -96,6 +98,7 @@ GPU = Schedule(
     whole_loop_kernels=False,
     max_kernel_shared_bytes=0,
     max_unoptimized_work=0,
+    cheap_branches=False,
     serial_library_calls=False,
     max_chunk_entries=2**27,
     max_lanes=2**16,

@@ -171,7 +171,8 @@ def _trace(function: Callable[..., PyTree], inputs: list[Any], precise: bool) ->
     if precise and ASKING_SLOWS_CPU and any("precision" in equation.params for equation in equations(closed.jaxpr)):
         plain, exact = jaxpr_as_fun(trace(*inputs)[0]), jaxpr_as_fun(closed)
         closed = jax.make_jaxpr(lambda *inputs: by_platform(lambda: plain(*inputs), lambda: exact(*inputs)))(*inputs)
-    jaxpr, constants = closed.jaxpr, list(closed.consts)
+    # While JAX's own rounded copy of a NumPy array is alive, each new trace gets that copy, even after an edit.
+    jaxpr, constants = closed.jaxpr, [one if isinstance(one, Array) else np.array(one) for one in closed.consts]
     if constants:
         # A jaxpr may hold on to its constants, and `jit` would then keep data and tracers alive in its cache.
         jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr))(constants, *inputs).jaxpr

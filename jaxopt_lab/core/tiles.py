@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxopt_lab.core.arrays import PyTree, select
 from jaxopt_lab.core.kernel import as_one_kernel
-from jaxopt_lab.core.schedule import Schedule
+from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.core.sharding import split_of
 from jaxopt_lab.core.staging import Staged, byte_size
 
@@ -108,22 +108,26 @@ def _in_tiles(solve: Callable[[PyTree], T], tile: int, size: int, mapped: PyTree
     return map_tiles(tiled(together, max(1, tile // max(length, 1))), length, size, mapped, operands)
 
 
-def run_tiled(solve: Callable[[PyTree], T], operands: PyTree, tile: int, schedule: Schedule) -> T:
+def run_tiled(
+    solve: Callable[[PyTree], T], operands: PyTree, tile: int, schedule: Schedule, *, sharing_pays: bool = True
+) -> T:
     """`solve(operands)`, as one kernel if it can be. Under `jax.vmap` the kernel runs for each problem in turn,
     which keeps a problem in the nearest cache and makes it wait for no other. Failing that, tiles run.
+    They also run if the problems share much data, and `sharing_pays` because a tile would read it once for all.
     """
     solve = jax.jit(solve)  # so that it is traced once
     kernel = as_one_kernel(solve, operands, schedule)
     if kernel is None:
         # On a device of its own, `solve` may yet be a kernel.
         def on_device(size: int, mapped: PyTree, operands: PyTree) -> T:
-            return jax.vmap(lambda operands: run_tiled(solve, operands, tile, schedule), (axes_of(mapped),))(operands)
+            again = functools.partial(run_tiled, solve, tile=tile, schedule=schedule, sharing_pays=sharing_pays)
+            return jax.vmap(again, (axes_of(mapped),))(operands)
 
         return with_batching(solve, functools.partial(_in_tiles, solve, tile), on_device)(operands)
 
     def batched(size: int, mapped: PyTree, operands: PyTree) -> T:
         shared = byte_size(operands) - mapped_bytes(mapped, operands)
-        if not size or (tile > 1 and shared > schedule.max_kernel_shared_bytes):
+        if not size or (sharing_pays and tile > 1 and shared > schedule.max_kernel_shared_bytes):
             return _in_tiles(solve, tile, size, mapped, operands)
         group = even_split(
             size, max(1, min(_MAX_GROUP, _GROUP_BYTES * size // max(mapped_bytes(mapped, operands), 1)))
@@ -153,12 +157,21 @@ def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     return lax.cond(batch_maximum(condition), lambda: select(condition, compute(), otherwise), lambda: otherwise)
 
 
-def apart(compute: Callable[[], Array], witness: Array, like: Any) -> Array:
-    """`compute()`, which XLA may not fuse with what it reads or with what reads it. It is NaN if `witness` is.
+def unfused(compute: Callable[[], T], always: Array, otherwise: T) -> T:
+    """`compute()`, which XLA may not fuse with what it reads or with what reads it.
 
-    XLA takes a sine for cheap, and computes it anew for each use. A barrier does not stop that, but a branch does.
+    On a CPU it takes a sine for cheap, and computes it anew for each use. A barrier does not stop that, but a branch
+    does, if XLA cannot tell that it is `always` taken.
     """
-    return when(~jnp.isnan(witness), compute, jnp.full(like.shape, jnp.nan, like.dtype))
+    return (
+        lax.cond(batch_maximum(always), compute, lambda: otherwise) if current_schedule().cheap_branches else compute()
+    )
+
+
+def apart(compute: Callable[[], Array], witness: Array, like: Any) -> Array:
+    """`unfused`, for an array that is NaN if `witness` is."""
+    known, blank = ~jnp.isnan(witness), jnp.full(like.shape, jnp.nan, like.dtype)
+    return unfused(lambda: select(known, compute(), blank), known, blank)
 
 
 def batch_maximum(value: Array) -> Array:

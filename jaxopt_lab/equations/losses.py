@@ -20,4 +20,6 @@ def softened(loss: str, scale: Array, residual: Array) -> Array:
     """The numbers of the same signs whose squares are `scale**2 rho((residual / scale)**2)`."""
     z = jnp.square(residual / scale)
     z = pick(z < epsilon(z.dtype), epsilon(z.dtype), z)
-    return residual * jnp.sqrt(LOSSES[loss](z) / z)
+    # The derivative of a quotient by a large z would overflow.
+    far = z > 1
+    return pick(far, jnp.sign(residual) * scale, residual) * jnp.sqrt(LOSSES[loss](z) / pick(far, 1, z))

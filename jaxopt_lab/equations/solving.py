@@ -3,18 +3,17 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
-from jaxopt_lab.core.arrays import PyTree, pick
+from jaxopt_lab.core.arrays import PyTree
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import restored
 from jaxopt_lab.core.loop import Controls
-from jaxopt_lab.core.result import Result, Status, unflattened
+from jaxopt_lab.core.result import Result, unflattened
 from jaxopt_lab.core.tiles import run_tiled, tile_size
 from jaxopt_lab.equations.iteration import iterate
 from jaxopt_lab.equations.residuals import Residuals
 from jaxopt_lab.equations.solvers import ResidualSolver
 from jaxopt_lab.smooth import optimality
+from jaxopt_lab.smooth.bounds import judged_within
 
 
 def floor_tol(function: Residuals) -> float:
@@ -42,10 +41,7 @@ def solve_flat(solver: ResidualSolver, function: Residuals, x0: PyTree, state: A
     x = layout.flatten(start.x)
     problem = constant((solver, function, start._replace(x=box.enter(x) if box else x), controls))
     tile = tile_for(function, solver.is_matrix_free(function.rows, layout.size), controls)
-    result = run_tiled(lambda problem: iterate(*problem), problem, tile, controls.schedule)
-    if box:
-        return dataclasses.replace(result, status=pick(box.is_proper, result.status, np.int32(Status.INFEASIBLE)))
-    return result
+    return judged_within(box, run_tiled(lambda problem: iterate(*problem), problem, tile, controls.schedule))
 
 
 def in_structure(result: Result, function: Residuals) -> Result:

@@ -14,8 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.inputs import read_key
-from jaxopt_lab.core.schedule import current_schedule
-from jaxopt_lab.core.tiles import batch_maximum
+from jaxopt_lab.core.tiles import unfused
 
 Shape = tuple[int, ...]
 _WINITZKI = 0.147
@@ -48,10 +47,7 @@ def split(key: Array, count: int) -> Array:
 
 
 def _once(draw: Callable[[], Array], key: Array, blank: Array) -> Array:
-    """`draw()`, in a branch that is always taken. That keeps XLA from repeating it in each use, on a CPU."""
-    if not current_schedule().whole_loop_kernels:
-        return draw()
-    return lax.cond(batch_maximum(jax.random.key_data(key)[0] | 1) > 0, draw, lambda: blank)
+    return unfused(draw, (jax.random.key_data(key)[0] | 1) > 0, blank)
 
 
 def uniform(key: Array, shape: Shape = ()) -> Array:

@@ -134,21 +134,22 @@ def _solve(
 
 def _scheduled(problem: _Problem, cost: Cost, first: _Carry, opening: int) -> Result:
     """The run as one kernel if the user's function suits one, and otherwise with a kernel for the rest of each step."""
-    # A population already shares what the function reads, so a batch gains nothing from tiles.
-    schedule = dataclasses.replace(problem.controls.schedule, max_kernel_shared_bytes=2**62)
+    schedule = problem.controls.schedule
     temporaries = problem.solver.count(problem.space) * cost.function.program.temporary_bytes
     tile, learn = tile_size(4 * byte_size(first) + temporaries, schedule), functools.partial(_learn, bool(opening))
 
     def evaluate(cost: Cost, points: PyTree) -> tuple[Array, PyTree]:
         return cost.for_kernel(schedule, points)
 
+    # A population already shares what the function reads, so a batch gains nothing from tiles.
+    in_kernel = functools.partial(run_tiled, tile=tile, schedule=schedule, sharing_pays=False)
     # A history would be copied in and out of a kernel at each step.
     if problem.controls.watched:
         return tiled(functools.partial(_run, Cost.__call__, learn, opening), tile)((problem, cost, first))
     if as_one_kernel(lambda operands: evaluate(*operands), (cost, first.points), schedule):
-        return run_tiled(functools.partial(_run, evaluate, learn, opening), (problem, cost, first), tile, schedule)
-    in_kernel = functools.partial(run_tiled, learn, tile=tile, schedule=schedule)
-    return tiled(functools.partial(_run, Cost.__call__, in_kernel, opening), tile)((problem, cost, first))
+        return in_kernel(functools.partial(_run, evaluate, learn, opening), (problem, cost, first))
+    learn = functools.partial(in_kernel, learn)
+    return tiled(functools.partial(_run, Cost.__call__, learn, opening), tile)((problem, cost, first))
 
 
 def _run(evaluate: Any, learn: Any, opening: int, operands: tuple[_Problem, Cost, _Carry]) -> Result:

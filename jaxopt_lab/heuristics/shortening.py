@@ -3,7 +3,6 @@
 Only moves that join a city to one of its nearest are tried, and a city is looked at again only when its roads change.
 """
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -57,8 +56,10 @@ class Exchange(NamedTuple):
 
 def shortened(atlas: Atlas, tour: Tour) -> Tour:
     """A tour that no move from an unchecked city shortens."""
-    schedule = dataclasses.replace(current_schedule(), max_kernel_shared_bytes=2**62)
-    return run_tiled(_descend, (atlas, tour), schedule.max_tile, schedule) if len(tour.order) > 3 else tour
+    if len(tour.order) <= 3:
+        return tour
+    schedule = current_schedule()
+    return run_tiled(_descend, (atlas, tour), schedule.max_tile, schedule, sharing_pays=False)
 
 
 def _descend(problem: tuple[Atlas, Tour]) -> Tour:

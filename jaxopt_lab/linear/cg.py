@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -181,7 +180,6 @@ def _solve(
     layout = operator.layout
     operator, preconditioner = operator.in_working_dtype(), preconditioner and preconditioner.in_working_dtype()
     flat_b = layout.flatten(b)
-    chex.assert_rank(flat_b, 1)
     start = None if x0 is None else blank_state(layout.flatten(x0))
     if state is not None:
         state = restored(state, blank_state(flat_b)._replace(x=layout.unflatten(flat_b)))

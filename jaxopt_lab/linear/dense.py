@@ -13,7 +13,7 @@ from jaxopt_lab.core.arrays import epsilon, pick
 from jaxopt_lab.core.implicit import Linear, constant, differentiated_as
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.core.tiles import even_split, tiled
+from jaxopt_lab.core.tiles import even_split, tiled, unfused
 
 _MAX_UNROLLED = 8
 # Elimination takes this many pivots for each pass over the matrix.
@@ -89,12 +89,11 @@ def eliminate(matrices: Array, floor: Array | None = None, noise: float = 0.0) -
         kept = ((index < start) | (index >= end)).astype(work.dtype)
         pairs = [(factors, pick((index > j) & (index < end), 0, row)) for j, factors, row in done]
 
-        def updated(work: Array) -> Array:
+        def updated() -> Array:
             return functools.reduce(lambda work, p: work - p[0][..., :, None] * p[1][..., None, :], pairs, work * kept)
 
-        # A branch that is always taken keeps XLA from computing the panel anew for each row.
-        work = lax.cond(end > 0, updated, lambda work: work, work) if size > _MAX_FUSED else updated(work)
-        return work, scales, added
+        # Fused, the panel would be computed anew for each row.
+        return unfused(updated, end > 0, work) if size > _MAX_FUSED else updated(), scales, added
 
     blank = jnp.zeros_like(matrices[..., 0])
     work, scales, added = lax.fori_loop(0, size // width, clear_panel, (matrices, blank, blank))

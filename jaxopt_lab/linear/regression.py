@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_lab.core.arrays import epsilon, largest, pick, pytree, ratio, static
+from jaxopt_lab.core.arrays import epsilon, largest, norm, pick, pytree, ratio, select, static
 from jaxopt_lab.core.implicit import Linear, Optimality, constant, differentiated_as, with_derivatives
 from jaxopt_lab.core.loop import Controls
 from jaxopt_lab.core.precision import matmul
-from jaxopt_lab.core.result import Result, mapped_iterates
+from jaxopt_lab.core.result import Result, Status, mapped_iterates
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.linear.dense import as_real_matrix
 from jaxopt_lab.linear.normal import NormalEquations, estimated_norms, transposed
@@ -20,6 +20,9 @@ from jaxopt_lab.linear.operators import Operator
 from jaxopt_lab.linear.pseudoinverse import Pseudoinverse
 from jaxopt_lab.linear.recurrence import CGState, blank_state
 from jaxopt_lab.linear.sparse import SparseMatrix
+
+# The residual, as a multiple of the tolerance and as a share of `b`, between which an iterative solution is refined.
+_ROUNDED_FIT, _CLOSE_FIT = 8, 1e-2
 
 
 @pytree
@@ -143,11 +146,27 @@ class Iterative(NamedTuple):
         return when(~known, lambda: regular(controls), known) & jnp.all(self.norms > 0)
 
     def fit(self, design: Design, b: Array, start: CGState | None, controls: Controls) -> Result:
-        rhs = -design.gradient(design.blank(), b)
-        result = NormalEquations(design.normal, self.norms).solve(rhs, self.scaling, start, controls)
+        equations = NormalEquations(design.normal, self.norms)
+        result = equations.solve(-design.gradient(design.blank(), b), self.scaling, start, controls)
         at_zero, history = jnp.sum(design.weighted(b) * b) / 2, result.history
         history = history and dataclasses.replace(history, value=history.value + at_zero)
-        return dataclasses.replace(result, value=design.value(result.x, b), history=history)
+        result = dataclasses.replace(result, value=design.value(result.x, b), history=history)
+
+        def refined() -> Result:
+            """Until the gradient is small beside the residual, and not just beside `b`."""
+            gradient = design.gradient(result.x, b)
+            tol = controls.tol * ratio(jnp.sqrt(2 * result.value), norm(equations.scale * gradient), 1)
+            limits = Controls(tol, tol, controls.max_steps, controls.schedule)
+            change = equations.solve(-gradient, self.scaling, None, limits)
+            x, value = result.x + change.x, design.value(result.x + change.x, b)
+            x, value = select(value < result.value, (x, value), (result.x, result.value))
+            counted = result.num_evals + change.num_evals
+            return dataclasses.replace(result, x=x, value=value, num_evals=counted, state=result.state._replace(x=x))
+
+        # Where the fit is close, what is left may lie along a singular value whose square is lost in the gradient.
+        left = jnp.sqrt(ratio(result.value, at_zero))
+        suspect = (result.status == Status.CONVERGED) & (left > _ROUNDED_FIT * controls.tol) & (left < _CLOSE_FIT)
+        return when(suspect, refined, result)
 
     def solve_normal(self, design: Design, rhs: Array, controls: Controls) -> tuple[Array, Array]:
         result = NormalEquations(design.normal, self.norms).solve(rhs, self.scaling, None, controls)

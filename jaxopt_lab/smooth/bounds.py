@@ -1,5 +1,6 @@
 """Bounds on the variables: reading them, and keeping points and probes inside."""
 
+import dataclasses
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, pick, spread
 from jaxopt_lab.core.inputs import as_real, is_number_list, is_traced
+from jaxopt_lab.core.result import Result, Status
 
 _FORM = (
     "bounds must be a tuple (lower, upper) whose sides are scalars, arrays or pytrees that match the variables. "
@@ -79,6 +81,13 @@ class Box(NamedTuple):
     def fills(self, x: Array, offset: Array) -> Array:
         """Where no longer offset would fit."""
         return jnp.abs(offset) >= jnp.maximum(self.upper - x, x - self.lower)
+
+
+def judged_within(box: Box | None, result: Result) -> Result:
+    """Traced bounds that leave no room cannot be refused, so they set the status."""
+    if not box:
+        return result
+    return dataclasses.replace(result, status=pick(box.is_proper, result.status, np.int32(Status.INFEASIBLE)))
 
 
 def _is_proper(lower: Any, upper: Any) -> Any:

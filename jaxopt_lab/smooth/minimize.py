@@ -6,18 +6,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from jaxopt_lab.core.arrays import Layout, PyTree, pick, pytree, static
+from jaxopt_lab.core.arrays import Layout, PyTree, pytree, static
 from jaxopt_lab.core.compiling import jit_by_size
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import as_float_tree, restored
 from jaxopt_lab.core.loop import Controls, is_solved
-from jaxopt_lab.core.result import Result, Status, unflattened
+from jaxopt_lab.core.result import Result, unflattened
 from jaxopt_lab.core.staging import Staged, byte_size, stage
 from jaxopt_lab.core.tiles import run_tiled, tile_size
 from jaxopt_lab.smooth import optimality
-from jaxopt_lab.smooth.bounds import Box
+from jaxopt_lab.smooth.bounds import Box, judged_within
 from jaxopt_lab.smooth.derivatives import differentiable
 from jaxopt_lab.smooth.descent import descend
 from jaxopt_lab.smooth.following import follow
@@ -100,9 +99,7 @@ def _solve(
     tile = tile_size(4 * byte_size(start) + 2 * objective.function.program.temporary_bytes, schedule)
     problem = constant(_Problem(solver, objective, start, controls))
     result = run_tiled(functools.partial(_run, by_gradient), problem, tile, schedule)
-    if objective.box:
-        status = pick(objective.box.is_proper, result.status, np.int32(Status.INFEASIBLE))
-        result = dataclasses.replace(result, status=status)
+    result = judged_within(objective.box, result)
 
     result = differentiable(result, is_solved(result, optimality.floor_tol(objective.eps)), objective, schedule)
     history = unflattened(result.history, layout)
