@@ -144,7 +144,7 @@ def query(model, name, unitless=False):
     traits = {
         "by_row": name in ("log_prob", "posterior", "predict"),
     } | (SEQUENCE if model is CHAIN else {})
-    traits |= {"scaled": "data means spread" * unitless, "takes": "spread:* means:complex"}
+    traits |= {"scaled": "data means spread" * unitless, "takes": "spread:*"}
     arguments = {"data": ROWS, "means": [[4, 4], [18, 18]], "spread": 3}
     return Call(run, arguments, shifted="data means", rows="data", **traits)
 
@@ -228,7 +228,7 @@ CALLS = {
         lambda learning_rate: (rule := jl.as_optax(jl.Momentum(learning_rate))).update(1.0, rule.init(0.0))[0],
         {"learning_rate": 2},
         formless="long-double",
-        takes="learning_rate:infinite learning_rate:complex",
+        takes="learning_rate:infinite",
     ),
     "batch": Call(
         jl.batch(lambda argument: jnp.max(argument)),
@@ -301,7 +301,7 @@ CALLS = {
         {"source": VECTOR, "target": [1, 5, 5, 4], "insert": 2},
         scaled="source target",
         shifted="source target",
-        takes="source:* target:* insert:infinite insert:complex",
+        takes="source:* target:* insert:infinite",
     ),
     "fit-kmeans": fitted(KMEANS),
     "GaussianMixture": fitted(MIXTURE),
@@ -341,7 +341,6 @@ CALLS = {
             lambda rows: (rows.min(axis=0), rows.max(axis=0)),
             power=1,
             shifted="means",
-            takes="means:complex",
         )
         for model in (MIXTURE, CHAIN)
     },
@@ -520,6 +519,7 @@ def test_a_bad_setting_of_a_solver_is_named(solver, name):
         ("x0", lambda: jl.fixed_point(lambda x: x / 2 + 1j, 1.0)),
         ("x0", lambda: jl.root(jnp.cos, np.nan, bracket=(0, 3))),
         ("bracket", lambda: jl.root(jnp.cos, bracket=np.array(3.0))),
+        ("fn", lambda: jl.batch(3)),
         ("shape", lambda: jl.Integers(0, 3, 2.5)),
         ("y", lambda: jl.svm(ROWS, pd.Series([0, "b"] * 12))),
         ("y", lambda: jl.svm(ROWS, [[0], [1, 2]] * 12)),
@@ -532,6 +532,18 @@ def test_a_bad_setting_of_a_solver_is_named(solver, name):
 )
 def test_a_mistake_that_only_one_call_allows_is_named(name, run):
     assert_refused(run, name)
+
+
+@pytest.mark.thorough
+def test_one_wide_integer_in_args_does_not_wrap():
+    for wide in (3 * 10**9, np.int64(3 * 10**9)):
+        assert_close(jl.fixed_point(halfway, 1.0, args=(wide,)).check().x, 3e9, rtol=2e-3)
+
+
+@pytest.mark.thorough
+def test_a_row_that_no_component_allows_has_no_label():
+    params = {"weights": [0.5, 0.5], "probs": [[0, 0.5], [0, 0.9]]}
+    assert em.Mixture(em.Bernoulli(), 2).predict(params, [[1, 1], [0, 1]]).tolist() == [-1, 1]
 
 
 def relaxing(x, rate, pull):

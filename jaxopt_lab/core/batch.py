@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, spread
-from jaxopt_lab.core.inputs import as_array, is_number_list, require_count
+from jaxopt_lab.core.inputs import as_array, is_number_list, require_count, require_function
 from jaxopt_lab.core.schedule import current_schedule
 from jaxopt_lab.core.sharding import Split, explicitly_split, map_parts, mesh_of, split_of
 from jaxopt_lab.core.staging import Fixed, Staged, byte_size, call_compiled, equations, stage
@@ -37,6 +37,7 @@ def batch(fn: Callable[..., T], in_axes: Any = 0, chunk_size: int | None = None)
         >>> jl.batch(jl.cg, in_axes=(None, 0))(2 * jnp.eye(3), jnp.ones((100, 3)))
         Result(100 problems, 100 CONVERGED)
     """
+    require_function("fn", fn)
     if chunk_size is not None:
         require_count("chunk_size", chunk_size, 1)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, pick, pytree, select, static, zeros_like
-from jaxopt_lab.core.inputs import as_array, is_traced, require_choice
+from jaxopt_lab.core.inputs import as_real, is_traced, require_choice
 from jaxopt_lab.core.progress import ProgressBar
 from jaxopt_lab.core.result import History, Result, Status
 from jaxopt_lab.core.schedule import Schedule, current_schedule
@@ -90,7 +90,7 @@ class Controls:
 
 
 def non_negative(name: str, value: Any) -> Any:
-    number = as_array(name, value)
+    number = as_real(name, value)
     if number.shape:
         raise ValueError(f"{name} must be a scalar, but has shape {number.shape}. Use jax.vmap for a sweep.")
     if is_traced(number):

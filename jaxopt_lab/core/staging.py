@@ -191,6 +191,8 @@ def _is_operand(leaf: Any) -> bool:
 
 
 def _as_operand(leaf: Any) -> Any:
+    if isinstance(leaf, int | np.integer) and as_array("args", leaf).dtype.kind == "f":
+        return float(leaf)  # too wide for JAX's integers
     # A Python scalar stays weakly typed, so that it does not widen float32 arithmetic.
     return leaf if isinstance(leaf, int | float | complex | Array | np.generic) else as_array("args", leaf)
 

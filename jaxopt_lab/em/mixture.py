@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, pytree, ratio, zeros_like
+from jaxopt_lab.core.arrays import PyTree, pick, pytree, ratio, zeros_like
 from jaxopt_lab.core.dataset import add_trees
 from jaxopt_lab.core.schedule import Schedule
 from jaxopt_lab.core.sharding import num_parts
@@ -45,7 +45,7 @@ class Mixture(Structure):
         return self.query(_posterior, params, self.read(data, None, None, missing))
 
     def predict(self, params: Params, data: Any, *, missing: bool = False) -> Array:
-        """The most probable component of each row, (n,)."""
+        """The most probable component of each row, (n,). It is -1 for a row that is impossible."""
         return self.query(_label, params, self.read(data, None, None, missing))
 
     def shapes(self, d: int, n: int = 1) -> Shapes:
@@ -141,4 +141,4 @@ def _by_row(reduce: Callable[[Array], Array]) -> Callable[..., Array]:
 
 _log_prob = _by_row(lambda log_joint: jax.nn.logsumexp(log_joint, axis=0))
 _posterior = _by_row(lambda log_joint: jax.nn.softmax(log_joint, axis=0).T)
-_label = _by_row(lambda log_joint: jnp.argmax(log_joint, axis=0))
+_label = _by_row(lambda log_joint: pick(jnp.any(log_joint > -jnp.inf, axis=0), jnp.argmax(log_joint, axis=0), -1))

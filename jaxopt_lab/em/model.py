@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, ratio
 from jaxopt_lab.core.compiling import jit_by_type
-from jaxopt_lab.core.inputs import as_array, is_traced, require_finite
+from jaxopt_lab.core.inputs import as_real, is_traced, require_finite
 from jaxopt_lab.core.schedule import Schedule, current_schedule
 from jaxopt_lab.core.staging import Fixed
 from jaxopt_lab.em import probabilities, seeding
@@ -259,7 +259,7 @@ def as_params(name: str, params: Any, names: list[str], partial: bool = False) -
     if not isinstance(params, dict) or not (set(params) <= set(names) if partial else set(params) == set(names)):
         given = list(params) if isinstance(params, dict) else type(params).__name__
         raise ValueError(f"{name} must be a dict with {'some of ' * partial}the keys {names}, but got {given}.")
-    return {key: as_array(f"{name}[{key!r}]", value) for key, value in params.items()}
+    return {key: as_real(f"{name}[{key!r}]", value) for key, value in params.items()}
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -12,7 +12,7 @@ from jax import Array
 from jaxopt_lab.core.arrays import PyTree, pick, select, zeros_like
 from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.implicit import constant
-from jaxopt_lab.core.inputs import as_array, is_traced, restored
+from jaxopt_lab.core.inputs import as_real, is_traced, restored
 from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.loop import Controls, Loop, Report, advancing, as_limit, first_failure, non_negative, repeat
 from jaxopt_lab.core.result import Result, Status
@@ -74,7 +74,7 @@ def explore(
 def as_target(target: Any, cost: Cost) -> Any:
     if target is None:
         return np.array(-np.inf, cost.dtype)
-    target = as_array("target", target)
+    target = as_real("target", target)
     if target.shape or (not is_traced(target) and np.isnan(target)):
         raise ValueError(f"target must be one number, but got {target}.")
     return cost.sign * target.astype(cost.dtype)
