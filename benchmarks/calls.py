@@ -42,7 +42,10 @@ def measure(name, of_peer):
     if call.on_host:
         return times | {"large": warm(eager, *large)}
     compiled = jax.jit(answer)
-    times |= {"jit": warm(compiled, *tiny), "batch": warm(jax.jit(jax.vmap(answer)), *many)}
+    times |= {
+        "jit": warm(jax.jit(lambda many: jax.lax.map(lambda one: answer(*one), many)), many) / BATCH,
+        "batch": warm(jax.jit(jax.vmap(answer)), *many),
+    }
     times |= {"large": warm(compiled, *large), "answers": jax.device_get([compiled(*tiny), compiled(*large)])}
     if larger and not of_peer:
         memory = [compiled.lower(*args).compile().memory_analysis() for args in (large, larger)]

@@ -12,6 +12,7 @@ from jaxopt_lab.heuristics import search
 from jaxopt_lab.heuristics.heuristic import Heuristic
 from jaxopt_lab.heuristics.multistart import MultiStart
 from jaxopt_lab.smooth import minimize as unconstrained
+from jaxopt_lab.smooth.solver import Solver
 
 
 def minimize(
@@ -57,7 +58,7 @@ def minimize(
         progress: Show a progress bar.
         state: The `state` of an earlier result or of `solver.step`, to resume from in place of `x0`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> def rosenbrock(p, a):
         ...     return 100 * (p["y"] - p["x"] ** 2) ** 2 + (a - p["x"]) ** 2
@@ -74,7 +75,7 @@ def minimize(
 def maximize(f: Callable[..., Any], x0: PyTree, solver: Any = None, **options: Any) -> Result:
     """Find a local maximum of `f(x, *args)`. The options are those of `minimize`, and `value` is that of `f`.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.maximize(lambda x: 5 - (x - 3) ** 2, 0.0, bounds=(None, 2))
         >>> print(result.x, result.value)
@@ -84,6 +85,8 @@ def maximize(f: Callable[..., Any], x0: PyTree, solver: Any = None, **options: A
 
 
 def _optimize(sign: int, f: Callable[..., Any], x0: PyTree, solver: Any, constraints: Any, **options: Any) -> Result:
+    if isinstance(x0, Solver | Heuristic | MultiStart):
+        raise TypeError(f"x0 must be the start, but is {x0!r}. The solver comes after it.")
     constraints = as_constraints(constraints)
     if isinstance(solver, Heuristic):
         if constraints:

@@ -168,6 +168,9 @@ def test_whole_loop_kernels_take_every_listed_operation_and_constant_or_unused_i
             jnp.exp2(z / 9),
         ]
         parts += [jnp.log1p(z**2), jnp.log(2 + z**2), jnp.sqrt(1 + z**2), jax.lax.rsqrt(1 + z**2), (1 + z**2) ** 0.3]
+        names = "acos asin asinh atan atanh cbrt ceil cosh erf erf_inv erfc lgamma sinh tan"
+        share = 0.3 + 0.2 * jax.nn.sigmoid(z)
+        parts += [getattr(jax.lax, name)(share) for name in names.split()] + [jnp.acosh(2 + share), jnp.atan2(share, 2)]
         moved = jnp.pad(x[::-1], 1)[1:5] + jnp.stack(jnp.split(x, 2)).T.ravel() + jnp.concatenate([x[2:], x[:2]])
         looped = jax.lax.scan(lambda c, v: (c / 2 + v**2, c), 0 * x[0], x)[0]
         return (

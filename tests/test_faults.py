@@ -591,3 +591,34 @@ def test_a_root_is_right_or_no_success_where_rounding_makes_the_jacobian_singula
     for A, y in map(logistic_data, range(4)):
         plain, moved = (jl.root(SCORE, np.zeros(4), args=(B, y)) for B in (A, np.add(A, [shift, 0, 0, 0])))
         assert not moved.success or np.allclose(moved.x[:3], plain.check().x[:3], atol=0.03)
+
+
+@pytest.mark.thorough
+def test_a_constrained_minimum_is_followed_along_a_flat_valley(x64):
+    for A, y in map(logistic_data, range(4)):
+        fits = (
+            jl.minimize(logistic, np.zeros(4), args=(B, y), constraints=RARE) for B in (A, np.add(A, [1e6, 0, 0, 0]))
+        )
+        assert_close(*(fit.check().x[:3] for fit in fits), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: jl.minimize(lambda x: np.sum(np.exp(x)), [1, 2]), "jax.numpy in place of numpy"),
+        (lambda: jl.root(lambda x: x if x > 0 else 2 * x, 1), "jnp.where in place of if"),
+        (lambda: jl.minimize(lambda x, n: sum(x * i for i in range(n)), 1, args=(3,)), "closed over"),
+        (lambda: jl.minimize(jnp.sum, jl.BFGS(), [1, 2]), "solver comes after"),
+        (lambda: jl.svm(ROWS, LABELS, gamma="scale"), "default is what"),
+        (lambda: em.fit(MIXTURE, lambda: None), "must return an iterator"),
+    ],
+)
+def test_habits_from_other_libraries_are_named(mistake, message):
+    with pytest.raises(TypeError, match=message):
+        mistake()
+
+
+@pytest.mark.thorough
+def test_a_traced_row_that_is_not_finite_gets_no_centre():
+    labels = jax.jit(lambda rows: KMEANS.predict({"means": [[0.0], [5.0]]}, rows))(jnp.array([4, np.nan, 1]))
+    assert labels.tolist() == [1, -1, 0]

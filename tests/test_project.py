@@ -45,9 +45,8 @@ def test_the_snippets_of_a_page_run_and_keep_their_assertions(page):
 
 
 def test_imports_point_one_way():
-    layers = (
-        ["core", "linear", "em", "discrete", "smooth", "training", "heuristics", "equations", "constrained", "extrema", "inference", "dp", "plot"]
-    )
+    order = "core linear em discrete smooth training heuristics equations constrained extrema inference dp plot"
+    layers = order.split()
     for rank, layer in enumerate(layers):
         for path in ROOT.glob(
             f"jaxopt_lab/{layer}/*.py" if (ROOT / "jaxopt_lab" / layer).is_dir() else f"*/{layer}.py"

@@ -83,7 +83,7 @@ def optimize(
     tols: dict[str, Any] = {"default_tol": kkt.default_tol(eps), "floor_tol": sqp.floor_tol(eps)}
     controls = Controls.of(**stopping, dtype=layout.dtype, default_steps=1000, **tols).testing_each_trip()
     work = layout.size * sum(f.program.work for f in (problem.objective.function, *problem.functions))
-    tiny = work + layout.size**2 * (layout.size + problem.count) <= controls.schedule.max_unoptimized_work
+    tiny = controls.schedule.is_tiny(work + layout.size**2 * (layout.size + problem.count))
     return _solve(problem, Box.of(bounds, x0), x0, state, controls, tiny=tiny)
 
 

@@ -114,7 +114,7 @@ def quadprog(
     Returns:
         A result with `multipliers` and, if the program is `INFEASIBLE` or `UNBOUNDED`, a `certificate`.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.quadprog([[2, 0], [0, 2]], [-2, -4], A_ub=[[1, 1]], b_ub=[1])
         >>> print(f"{result.x[1]:.3f} {result.value:.3f} {result.multipliers.ub[0]:.3f}")
@@ -143,7 +143,7 @@ def _optimize(
         raise ValueError("time_limit applies only to a program with integer variables. Use max_steps.")
     controls = interior_controls(data.q.dtype, tol, max_steps, history, progress)
     work = len(data.q) ** 2 * (len(data.q) + sum(data.counts))
-    return _solve(data, state, controls, tiny=work <= controls.schedule.max_unoptimized_work)
+    return _solve(data, state, controls, tiny=controls.schedule.is_tiny(work))
 
 
 @jit_by_size

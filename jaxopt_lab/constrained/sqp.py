@@ -22,6 +22,7 @@ from jaxopt_lab.smooth.optimality import extended, is_huge
 _PROBES = 4
 _PATIENCE = 3
 _LEAST_UNIT = 1e-4
+_STRIDE = 0.01
 # A point this many times beyond the start's size is too far out to excuse rounding in the duality gap.
 _NEAR = 1e4
 
@@ -109,12 +110,14 @@ def solve(problem: Problem, start: SQPState, controls: Controls) -> tuple[Result
         # On its way up to its natural size, a variable gains next to nothing at first.
         growing = jnp.any(scale > 1.4 * run.model.scale) & ~restoring
         futile = run.started & ((verdict.slight & ~held_back & ~growing) | (error <= floor) | (radius < eps))
-        idle = pick(advanced | escaped, 0, pick(futile, run.idle + 1, pick(accepted, 0, run.idle)))
+        # In a long, flat valley the KKT equations hold almost to rounding, while long steps still lower the objective.
+        striding = accepted & run.started & verdict.escapes & (largest(step.move) > _STRIDE) & ~restoring
+        idle = pick(advanced | escaped | striding, 0, pick(futile, run.idle + 1, pick(accepted, 0, run.idle)))
         exhausted = idle >= _PATIENCE
         worthwhile = jnp.any(model.curvature.suspect != 0) & ~(
             jnp.abs(merit(model) - run.last_rest) <= 1e3 * verdict.noise
         )
-        ready = ((error <= controls.tol) | exhausted) & ~escaped
+        ready = ((error <= controls.tol) | exhausted) & ~escaped & ~striding
         probe = pick(ready, pick(worthwhile, jnp.minimum(run.probe + 1, _PROBES), _PROBES), -1)
         settled, feasible = probe >= _PROBES, trials.violation(problem, at, weights) <= floor
         failure = first_failure(

@@ -128,6 +128,8 @@ def _read_labels(y: Any, n: int) -> tuple[tuple[Any, ...], Any]:
 
 def _read_kernel(kernel: Any, gamma: Any, degree: int, coef0: Any, args: tuple[Any, ...], X: Any) -> Kernel:
     require_count("degree", degree, 1)
+    if isinstance(gamma, str):
+        raise TypeError(f"gamma must be a number, but got {gamma!r}. The default is what scikit-learn calls 'scale'.")
     numbers = (
         None if gamma is None else _positive("gamma", non_negative("gamma", gamma), X.dtype),
         _positive("coef0", non_negative("coef0", coef0), X.dtype),

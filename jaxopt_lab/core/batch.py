@@ -32,7 +32,7 @@ def batch(fn: Callable[..., T], in_axes: Any = 0, chunk_size: int | None = None)
         in_axes: As in `jax.vmap`. Keyword arguments are mapped over axis 0.
         chunk_size: The most problems in a chunk. By default it follows from the size of one problem.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> jl.batch(jl.cg, in_axes=(None, 0))(2 * jnp.eye(3), jnp.ones((100, 3)))
         Result(100 problems, 100 CONVERGED)

@@ -32,6 +32,13 @@ def is_stream(data: Any) -> bool:
     return opaque and not isinstance(data, str | bytes | range) and (callable(data) or isinstance(data, Iterable))
 
 
+def chunks_of(stream: Any) -> Iterable[Any]:
+    chunks = stream() if callable(stream) else stream
+    if not isinstance(chunks, Iterable):
+        raise TypeError(f"A function given as data must return an iterator over chunks, but returns {chunks!r}.")
+    return chunks
+
+
 def num_rows(data: PyTree) -> int:
     return len(jax.tree.leaves(data)[0])
 

@@ -60,6 +60,9 @@ class Schedule:
     # From this size, a tall matrix's product with a vector in the user's gradient is rewritten to use every core.
     min_shared_product_bytes: float = math.inf
 
+    def is_tiny(self, work: float) -> bool:
+        return work <= self.max_unoptimized_work
+
     @property
     def library_tile(self) -> int:
         """How many problems may share one library call."""

@@ -52,7 +52,7 @@ def branch_and_bound(
         progress: Show a progress bar.
         state: The `state` of an earlier result, to go on with its tree.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> def bound(node):  # of (n - 41.7)^2, over the integers from node[0] to node[1]
         ...     n = jnp.round(node.mean())

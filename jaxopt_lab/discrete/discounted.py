@@ -90,7 +90,7 @@ def value_iteration(
     Returns:
         `values`, which are also `x`; the `policy`; and as `value` the mean of the values.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.dp.value_iteration([[2, 5], [1, 0]], [[0, 1], [1, 0]], 0.9)
         >>> print("{:.3f} {:.3f}".format(*result.values), result.policy)
@@ -104,7 +104,7 @@ def policy_iteration(
 ) -> PolicyResult:
     """As `value_iteration`, but each step finds the exact values of the greedy policy. It needs few steps.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.dp.policy_iteration([[2, 5], [1, 0]], [[0, 1], [1, 0]], 0.5, maximize=True)
         >>> print("{:.3f} {:.3f}".format(*result.values), result.policy)

@@ -33,7 +33,7 @@ def edit_distance(
         The distance in `value`, and in `x` an alignment: for each entry of `source`, the index of the entry of
         `target` that it becomes, or -1 if it is deleted.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.dp.edit_distance("kitten", "sitting")
         >>> print(result.value, result.x)

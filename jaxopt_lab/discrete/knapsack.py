@@ -26,7 +26,7 @@ def knapsack(values: Any, weights: Any, capacity: int) -> Result:
     Returns:
         In `x`, whether each item is taken, and in `value` their total.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.dp.knapsack([60, 100, 120], [10, 20, 30], 50)
         >>> print(result.x, result.value)

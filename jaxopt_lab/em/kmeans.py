@@ -45,8 +45,8 @@ class KMeans(Model):
         require_count("k", self.k, 1)
 
     def predict(self, params: Params, data: Any) -> Array:
-        """The nearest centre to each row, (n,)."""
-        return self.query(KMeans.labels, params, self.read(data, None, None, False))
+        """The nearest centre to each row, (n,). Under `jit`, it is -1 for a row that is not finite."""
+        return self.query(KMeans._predicted, params, self.read(data, None, None, False))
 
     def inertia(self, params: Params, data: Any, weights: Any = None) -> Array:
         """The weighted sum of squared distances from each row to its nearest centre."""
@@ -166,6 +166,9 @@ class KMeans(Model):
             return tracking.labels_of(Data(x, None), centres, jnp.mean(centres, axis=0), 0, schedule)
 
         return map_parts(of_part, num_parts(data.x, len(data.x)), data.x)
+
+    def _predicted(self, params: Params, data: Data, schedule: Schedule) -> Array:
+        return pick(jnp.all(jnp.isfinite(data.x), axis=1), self.labels(params, data, schedule), -1)
 
     def _tally(self, params: Params, data: Data, schedule: Schedule) -> nearest.Tally:
         def of_part(x: Array, weights: Array | None, labels: Array) -> nearest.Tally:

@@ -32,7 +32,7 @@ def select(make_model: Callable[[int], Model], data: Any, ks: Iterable[int], **o
     A collapsed fit can buy any likelihood, so it is chosen only if there is nothing else. A fit that ran out of
     steps competes with the likelihood that it reached, so check the result's status. The host makes the choice.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> counts = [0, 1, 2, 1, 3, 2, 21, 18, 25, 19]
         >>> jl.em.select(lambda k: jl.em.Mixture(jl.em.Poisson(), k), counts, [1, 2]).k

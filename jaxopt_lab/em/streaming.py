@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxopt_lab.core import fixed_point
 from jaxopt_lab.core.arrays import PyTree, select, zeros_like
 from jaxopt_lab.core.compiling import jit_by_type
+from jaxopt_lab.core.dataset import chunks_of
 from jaxopt_lab.core.fixed_point import FixedPointState
 from jaxopt_lab.core.inputs import is_traced
 from jaxopt_lab.core.loop import Controls, Loop
@@ -63,7 +64,7 @@ class Stream:
 
     def _read(self) -> Iterator[tuple[Data, int]]:
         offset = 0
-        for item in self._source() if callable(self._source) else self._source:
+        for item in chunks_of(self._source):
             parts = dict(item) if isinstance(item, Mapping) and "data" in item else {"data": item}
             if not set(parts) <= {"data", "weights", "lengths"}:
                 raise ValueError(f"A chunk of data may hold data, weights and lengths, but holds {list(parts)}.")

@@ -44,7 +44,7 @@ class StudentT(Gaussian):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.dof is not None and not 0 < self.dof < math.inf:
+        if self.dof is not None and (isinstance(self.dof, str) or not 0 < self.dof < math.inf):
             raise ValueError(f"dof must be positive and finite, or None to fit it, but got {self.dof}.")
 
     def shapes(self, k: int, d: int) -> Shapes:

@@ -56,7 +56,7 @@ def fixed_point(
         progress: Show a progress bar.
         state: The `state` of an earlier result, to resume from.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(f"{jl.fixed_point(jnp.cos, 1.0).check().x:.4f}")
         0.7391

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree, pytree
-from jaxopt_lab.core.compiling import jit_by_type
+from jaxopt_lab.core.compiling import jit_by_size
 from jaxopt_lab.core.inputs import as_float_tree, is_traced, require_choice
 from jaxopt_lab.core.loop import Controls, is_solved, non_negative
 from jaxopt_lab.core.result import Result
@@ -19,7 +19,7 @@ from jaxopt_lab.core.staging import hoisted
 from jaxopt_lab.equations.losses import LOSSES
 from jaxopt_lab.equations.residuals import Residuals
 from jaxopt_lab.equations.solvers import GaussNewton, LevenbergMarquardt, ResidualSolver, ResidualState
-from jaxopt_lab.equations.solving import controls_for, floor_tol, in_structure, solve_flat, tile_for
+from jaxopt_lab.equations.solving import controls_for, floor_tol, in_structure, is_tiny, solve_flat, tile_for
 from jaxopt_lab.equations.uncertainty import covariance_at
 from jaxopt_lab.heuristics.multistart import MultiStart
 from jaxopt_lab.smooth.bounds import Box
@@ -79,7 +79,7 @@ def least_squares(
         tol: The bound on `error`, the estimated relative distance to the minimum. It and the other options are as
             in `minimize`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> t, y = jnp.arange(5.0), jnp.array([5.1, 2.9, 1.9, 1.1, 0.7])
         >>> fit = jl.least_squares(lambda p: p["a"] * jnp.exp(-p["k"] * t) - y, {"a": 1.0, "k": 1.0})
@@ -106,10 +106,10 @@ def least_squares(
             raise TypeError("A robust loss needs real residuals. Return the real and imaginary parts.")
         function = dataclasses.replace(function, loss=loss, loss_scale=scale.astype(function.layout.dtype))
     controls = controls_for(function, tol, max_steps, history, progress)
-    return _solve(solver, function, Box.of(bounds, x0), x0, state, controls)
+    return _solve(solver, function, Box.of(bounds, x0), x0, state, controls, tiny=is_tiny(function, controls))
 
 
-@jit_by_type
+@jit_by_size
 def _solve(
     solver: ResidualSolver, function: Residuals, box: Box | None, x0: PyTree, state: Any, controls: Controls
 ) -> LeastSquaresResult:

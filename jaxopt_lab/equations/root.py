@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_lab.core.arrays import PyTree
-from jaxopt_lab.core.compiling import jit_by_type
+from jaxopt_lab.core.compiling import jit_by_size, jit_by_type
 from jaxopt_lab.core.implicit import Optimality, constant, with_derivatives
 from jaxopt_lab.core.inputs import as_float, as_float_tree, require_finite, restored
 from jaxopt_lab.core.loop import Controls, is_solved
@@ -18,7 +18,7 @@ from jaxopt_lab.core.tiles import tiled
 from jaxopt_lab.equations.bracketing import BracketState, narrow
 from jaxopt_lab.equations.residuals import Residuals
 from jaxopt_lab.equations.solvers import GuardedNewton, ResidualSolver
-from jaxopt_lab.equations.solving import controls_for, floor_tol, in_structure, solve_flat, tile_for
+from jaxopt_lab.equations.solving import controls_for, floor_tol, in_structure, is_tiny, solve_flat, tile_for
 from jaxopt_lab.linear.general import solve_densely, solve_large
 from jaxopt_lab.smooth.bounds import Box
 from jaxopt_lab.smooth.newton import Newton
@@ -60,7 +60,7 @@ def root(
     Returns:
         A `Result` whose `value` is `|f(x)|`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(jl.root(lambda x: jnp.array([x @ x - 25, x[1] - x[0] - 1]), [1, 1]).x.round(4))
         [3. 4.]
@@ -83,7 +83,7 @@ def root(
     if not isinstance(solver, ResidualSolver):
         raise TypeError(f"solver must be Newton(), Broyden(), LevenbergMarquardt() or GaussNewton(), not {solver!r}.")
     solver.is_matrix_free(function.rows, function.rows)
-    return _solve(solver, function, Box.of(bounds, x0), x0, state, controls)
+    return _solve(solver, function, Box.of(bounds, x0), x0, state, controls, tiny=is_tiny(function, controls))
 
 
 def _read_bracket(bracket: Any, x0: Any) -> tuple[list[Any], Any, list[Any]]:
@@ -104,7 +104,7 @@ def _read_bracket(bracket: Any, x0: Any) -> tuple[list[Any], Any, list[Any]]:
     return arrays[:2], arrays[-1].astype(jnp.result_type(*typed or arrays)), arrays[2:]
 
 
-@jit_by_type
+@jit_by_size
 def _solve(
     solver: ResidualSolver, function: Residuals, box: Box | None, x0: PyTree, state: Any, controls: Controls
 ) -> Result:

@@ -105,7 +105,7 @@ class LevenbergMarquardt(ResidualSolver):
         damping: Where damping begins, once an undamped step has fallen short of its prediction.
         matrix_free: Find steps by CG from products with J. By default beyond 1,000 variables or 134M entries.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(f"{jl.least_squares(lambda x: jnp.log(x) + 3, 1.0, jl.LevenbergMarquardt()).x:.5f}")
         0.04979
@@ -150,7 +150,7 @@ class GaussNewton(ResidualSolver):
     Args:
         matrix_free: As in `LevenbergMarquardt`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(jl.least_squares(lambda x: x - jnp.array([1, 2, 6]), 0.0, jl.GaussNewton()).x.round(4))
         3.0
@@ -213,7 +213,7 @@ class Broyden(_Guarded):
     The true Jacobian is formed only at the start, when a step fails, and to test the answer. That pays where it costs
     much more than its factorization. It takes up to 10,000 variables.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(f"{jl.root(lambda x: jnp.cos(x) - x, 0.0, jl.Broyden()).x:.4f}")
         0.7391

@@ -26,6 +26,11 @@ def controls_for(function: Residuals, tol: Any, *options: Any) -> Controls:
     return optimality.controls(function.layout.dtype, defaults, tol, None, *options)
 
 
+def is_tiny(function: Residuals, controls: Controls) -> bool:
+    """A Jacobian takes an evaluation for each variable."""
+    return controls.schedule.is_tiny(function.layout.size * function.function.program.work)
+
+
 def tile_for(function: Residuals, matrix_free: bool, controls: Controls) -> int:
     n = function.layout.size
     column = function.function.program.temporary_bytes + (function.rows + n) * function.layout.dtype.itemsize

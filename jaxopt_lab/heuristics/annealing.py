@@ -31,7 +31,7 @@ class SimulatedAnnealing(Heuristic):
         temperature: The first T of each run. By default, the mean change in value over its first moves.
         cooling_rate: The share of T that each step of the first run removes. By default it follows the space's size.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
         >>> f = lambda x: x**2 / 20 - jnp.cos(x)
         >>> best = jl.minimize(f, 25.0, jl.SimulatedAnnealing(), bounds=(-30, 30), key=jax.random.key(0))

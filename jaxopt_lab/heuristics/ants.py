@@ -28,7 +28,7 @@ class AntColony(Heuristic):
     Args:
         evaporation_rate: The share of each trail that a step removes.
 
-    Example:
+    Examples:
         >>> import jax, jaxopt_lab as jl
         >>> print(jl.search(lambda x: -x.sum(), jl.Bits(40), jl.AntColony(), key=jax.random.key(0)).value)
         -40.0

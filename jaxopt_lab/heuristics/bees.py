@@ -35,7 +35,7 @@ class HoneybeeMating(Heuristic):
         store_size: The most drones that she mates with in one flight.
         worker_steps: The moves tried on each brood.
 
-    Example:
+    Examples:
         >>> import jax, jaxopt_lab as jl
         >>> print(jl.search(lambda x: -x.sum(), jl.Bits(40), jl.HoneybeeMating(), key=jax.random.key(0)).value)
         -40.0

@@ -19,7 +19,7 @@ class HillClimbing(Heuristic):
 
     In a box, the length of the moves follows their success.
 
-    Example:
+    Examples:
         >>> import jax, jaxopt_lab as jl
         >>> print(jl.search(lambda x: -x.sum(), jl.Bits(6), jl.HillClimbing(), key=jax.random.key(0)).x)
         [1 1 1 1 1 1]

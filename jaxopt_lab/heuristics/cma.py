@@ -77,7 +77,7 @@ class CMAES(Heuristic):
             range or, without one, the larger of 1 and the start's size.
         diagonal: Learn only the scale of each variable, in linear time. By default, beyond 200 variables.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
         >>> rastrigin = lambda x: jnp.sum(x**2 + 20 * jnp.sin(jnp.pi * x) ** 2)
         >>> best = jl.minimize(rastrigin, jnp.full(5, 4.0), jl.CMAES(), bounds=(-5, 5), key=jax.random.key(0))

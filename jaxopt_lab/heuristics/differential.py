@@ -36,7 +36,7 @@ class DifferentialEvolution(Heuristic):
         weight, crossover_rate: The factor above, and the chance that an entry comes from the mutant. By default each
             trial draws its own, near those that have lately succeeded.
 
-    Example:
+    Examples:
         >>> import jax, jaxopt_lab as jl
         >>> solver = jl.DifferentialEvolution()
         >>> print(f"{jl.minimize(lambda x: abs(x - 2), 0.0, solver, bounds=(-5, 5), key=jax.random.key(0)).x:.3f}")

@@ -26,7 +26,7 @@ class GeneticAlgorithm(Heuristic):
         crossover_rate: The chance that a child mixes both parents.
         mutation_rate: The chance that it then makes a move. A copy of a parent always does.
 
-    Example:
+    Examples:
         >>> import jax, jaxopt_lab as jl
         >>> print(jl.search(lambda x: -x.sum(), jl.Bits(40), jl.GeneticAlgorithm(), key=jax.random.key(0)).value)
         -40.0

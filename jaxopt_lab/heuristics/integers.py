@@ -27,7 +27,7 @@ _CHANCES = np.array([1, 0.5, 0.15], np.float32)
 class Integers(Space):
     """Arrays of int32 from `lower` to `upper`, both included. The two broadcast, with `shape`, to that of a point.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
         >>> cost = lambda x: jnp.sum((x - jnp.array([2.2, 7.0])) ** 2)
         >>> print(jl.search(cost, jl.Integers([0, 0], [9, 5]), key=jax.random.key(0)).x)
@@ -123,7 +123,7 @@ class Integers(Space):
 class Bits(Integers):
     """Vectors of `n` zeros and ones, as int32.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
         >>> sizes = jnp.array([8, 5, 14, 3])
         >>> print(jl.search(lambda x: abs(x @ sizes - 16), jl.Bits(4), key=jax.random.key(0)).x)

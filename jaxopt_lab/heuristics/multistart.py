@@ -34,7 +34,7 @@ class MultiStart:
         starts: How many. One is `x0`, and the others form a Latin hypercube within the bounds. A variable with no
             finite range starts within twice its size of `x0`, or within 2.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
         >>> f = lambda x: x**2 / 20 - jnp.cos(x - 1)
         >>> best = jl.minimize(f, 25.0, jl.MultiStart(jl.BFGS()), bounds=(-30, 30), key=jax.random.key(0))

@@ -26,7 +26,7 @@ _MAX_COMPARED = 64
 class Permutations(Space):
     """The orderings of 0 to `n - 1`, as int32. Its moves suit both assignments and routes.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
         >>> prices = jnp.array([[4, 1, 3], [2, 0, 5], [3, 2, 2]])
         >>> best = jl.search(lambda x: prices[jnp.arange(3), x].sum(), jl.Permutations(3), key=jax.random.key(0))

@@ -51,7 +51,7 @@ def search(
         max_steps: The most populations after the first.
         history, progress, state: As in `minimize`. The history is that of the best point.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
         >>> worth, weight = jnp.array([6, 10, 12]), jnp.array([1, 2, 3])
         >>> cost = lambda x: jnp.where(x @ weight <= 5, -x @ worth, jnp.inf)

@@ -25,7 +25,7 @@ class PSO(Heuristic):
 
     where r and s are uniform in each entry. A particle that meets a bound stops on it, and turns back at half speed.
 
-    Example:
+    Examples:
         >>> import jax, jaxopt_lab as jl
         >>> best = jl.minimize(lambda x: abs(x - 2), 0.0, jl.PSO(), bounds=(-5, 5), key=jax.random.key(0))
         >>> print(f"{best.x:.3f}")

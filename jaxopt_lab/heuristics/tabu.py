@@ -31,7 +31,7 @@ class TabuSearch(Heuristic):
     Args:
         tenure: For how many steps, on average, a change stands. By default it follows the space's size.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
         >>> cost = lambda x: jnp.abs(x - jnp.arange(5)[::-1]).sum()
         >>> print(jl.search(cost, jl.Permutations(5), jl.TabuSearch(), key=jax.random.key(0)).x)

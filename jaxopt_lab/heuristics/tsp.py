@@ -50,7 +50,7 @@ def tsp(
         x0: A tour to include in the first population.
         max_evals: By default it grows with the number of cities. It and the other options are as in `search`.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, jaxopt_lab as jl
         >>> corners = np.array([[0, 0], [3, 4], [3, 0], [0, 4]])
         >>> print(jl.tsp(np.linalg.norm(corners[:, None] - corners, axis=2), key=jax.random.key(0)).value)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, largest, norm, pick
-from jaxopt_lab.core.compiling import jit_by_type
+from jaxopt_lab.core.compiling import jit_by_size
 from jaxopt_lab.core.implicit import Linear, constant
 from jaxopt_lab.core.inputs import as_float_tree, is_traced
 from jaxopt_lab.core.loop import Controls
@@ -59,7 +59,7 @@ def classify(
         gtol: Use `|gradient|_2 <= gtol` instead.
         max_steps: The most CG steps in each of five solves, by default 10,000. Running out leaves `DEGENERATE`.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> jl.classify(lambda x: x[0] ** 2 - x[1] ** 2, [0, 0]).kind, jl.classify(lambda x: x**3, 0.0).kind
         (<Point.SADDLE: 2>, <Point.DEGENERATE: 3>)
@@ -67,11 +67,12 @@ def classify(
     objective = Objective.of(f, x := as_float_tree("x", x), args, False)
     default = max(1e-5, 3 * objective.eps**0.5)
     controls = optimality.controls(objective.layout.dtype, (default, default), tol, gtol, max_steps)
-    found = _classify(objective, x, controls, gtol is not None)
+    tiny = controls.schedule.is_tiny(objective.layout.size * objective.function.program.work)
+    found = _classify(objective, x, controls, gtol is not None, tiny=tiny)
     return found if is_traced(found.kind) else found._replace(kind=Point(int(found.kind)))
 
 
-@functools.partial(jit_by_type, static_argnums=3)
+@functools.partial(jit_by_size, static_argnums=3)
 def _classify(objective: Objective, x: PyTree, controls: Controls, by_gradient: bool) -> Classification:
     objective, x = constant((objective, objective.layout.flatten(x)))
     eps, point, product = objective.eps, objective.at(x), objective.hessian_product(x)

@@ -74,7 +74,7 @@ def maximum_likelihood(
         args: Further arguments of `log_prob`.
         bounds: As in `minimize`, like the other options.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> result = jl.maximum_likelihood(lambda rate, k: k * jnp.log(rate) - rate, 1.0, [2, 3, 4, 7])
         >>> print(result.x.round(3), result.standard_errors.round(3))

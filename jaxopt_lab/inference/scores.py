@@ -66,7 +66,7 @@ class BHHH(LineSearchSolver):
 
     It needs first derivatives only, and is fast where the model fits the data. For up to 10,000 parameters.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> result = jl.maximum_likelihood(lambda a, k: k * a - jnp.exp(a), 0.0, [1, 2, 6], jl.BHHH())
         >>> print(f"{jnp.exp(result.x):.3f}")

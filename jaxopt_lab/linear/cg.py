@@ -69,7 +69,7 @@ def cg(
     Returns:
         A `Result` whose `value` is `x'Ax / 2 - b'x`.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.cg([[4, 1], [1, 3]], [6, 7])
         >>> print(result.x.round(4), result.num_steps, result.success)
@@ -106,7 +106,7 @@ def steepest_descent(
             second product in each step. Either way a success rests on the true one.
         max_steps: By default `20 n + 100,000`. The other arguments are those of `cg`.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.steepest_descent([[4, 1], [1, 3]], [6, 7])
         >>> print(result.x.round(3), result.num_steps > 2)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, epsilon, irregular, largest, pytree
-from jaxopt_lab.core.compiling import jit_by_type
+from jaxopt_lab.core.compiling import jit_by_size, jit_by_type
 from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import (
     as_float,
@@ -74,7 +74,7 @@ def lstsq(
             by default 1e-6 in float32 and 1e-12 in float64, or what rounding allows.
         max_steps: By default 60 corrections, or `20 n + 100` steps of CG. The other options are those of `cg`.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.lstsq([[1, 1], [2, 2], [3, 3]], [2, 4, 6])
         >>> print(result.x.round(4), result.rank)
@@ -122,7 +122,8 @@ def lstsq(
     require_finite("ridge", ridge)
     ridge = ridge.astype(dtype) if is_traced(ridge) or ridge else None
     design = Design(operator, _read_weights(weights, one), ridge, rows)
-    return _solve(design, b, state, *controls, Iterative if matrix_free else Direct, columns)
+    tiny = operator.is_matrix and controls[0].schedule.is_tiny(n * (n * rows + b.size))
+    return _solve(design, b, state, *controls, Iterative if matrix_free else Direct, columns, tiny=tiny)
 
 
 @jit_by_type
@@ -144,7 +145,7 @@ def _read_weights(weights: Any, one: PyTree) -> PyTree:
     return weights
 
 
-@functools.partial(jit_by_type, static_argnums=(5, 6))
+@functools.partial(jit_by_size, static_argnums=(5, 6))
 def _solve(
     design: Design, b: PyTree, state: Any, controls: Controls, defaults: Controls, kind: Any, columns: bool
 ) -> LstsqResult:

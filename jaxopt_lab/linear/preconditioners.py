@@ -25,7 +25,7 @@ from jaxopt_lab.linear.sparse import SparseMatrix
 def jacobi(A: Any) -> Callable[[Array], Array]:
     """Division by the diagonal of a dense or sparse `A`. It takes the variables' units out of the problem.
 
-    Example:
+    Examples:
         >>> import numpy as np, jaxopt_lab as jl
         >>> A = np.diag([1.0, 1e3, 1e6])
         >>> print(jl.cg(A, np.ones(3), preconditioner=jl.jacobi(A)).num_steps)
@@ -37,7 +37,7 @@ def jacobi(A: Any) -> Callable[[Array], Array]:
 def block_jacobi(A: Any, block_size: int) -> Callable[[Array], Array]:
     """The inverse of the diagonal blocks of a dense or sparse `A`. The last block may be smaller.
 
-    Example:
+    Examples:
         >>> import numpy as np, jaxopt_lab as jl
         >>> A = np.kron(np.diag([1.0, 10, 100]), [[2, 1], [1, 3]])
         >>> print(jl.cg(A, np.ones(6), preconditioner=jl.block_jacobi(A, 2)).num_steps)
@@ -59,7 +59,7 @@ def nystrom(A: Any, rank: int = 100, *, like: PyTree = None) -> Callable[[PyTree
         rank: At best a little more than the number of eigenvalues that stand above the noise.
         like: If `A` is a function, an example of its argument, such as `b`.
 
-    Example:
+    Examples:
         >>> import numpy as np, jaxopt_lab as jl
         >>> t = np.linspace(0, 5, 300)
         >>> A = np.exp(-((t - t[:, None]) ** 2)) + 0.1 * np.eye(300)

@@ -82,7 +82,7 @@ def as_operator(A: Any) -> SparseMatrix:
         A: A sparse matrix of SciPy or JAX in any format. Its values may be traced. If its indices are traced too,
             it cannot be sorted, and its product is several times slower.
 
-    Example:
+    Examples:
         >>> import scipy.sparse, jaxopt_lab as jl
         >>> A = jl.as_operator(scipy.sparse.diags_array([1.0, 2, 4]).tocsr())
         >>> print(jl.cg(A.with_values([2, 4, 8]), [2, 2, 2]).x.round(4))

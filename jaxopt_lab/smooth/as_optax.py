@@ -28,7 +28,7 @@ def as_optax(solver: Any, *, frozen: Any = None) -> optax.GradientTransformation
         solver: Any smooth solver.
         frozen: A prefix of the parameters with True for each part to hold fixed, or a function that returns one.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, optax, jaxopt_lab as jl
         >>> f, x, optimizer = lambda x: jnp.sum((x - 3) ** 2), jnp.zeros(2), jl.as_optax(jl.Newton())
         >>> value, grad = jax.value_and_grad(f)(x)

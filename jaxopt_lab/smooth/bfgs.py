@@ -25,7 +25,7 @@ class BFGS(LineSearchSolver):
         self_scaling: First multiply H by `sqrt(s'y / y'Hy)`, kept within 1 and 10. The plain update is slow to
             correct an H that is too small.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(jl.minimize(lambda x: jnp.sum(jnp.cosh(x - 2)), jnp.zeros(2), jl.BFGS()).x.round(3))
         [2. 2.]

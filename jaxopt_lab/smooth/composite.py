@@ -20,7 +20,7 @@ class Composite:
 
     Gauss-Newton curvature takes `model` to be linear. So a penalty on x needs x among the model's outputs.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> f = jl.Composite(lambda x, y: jnp.exp(x), lambda outputs, y: jnp.sum((outputs - y) ** 2))
         >>> print(jl.minimize(f, 0.0, jl.TrustRegion(gauss_newton=True), args=(jnp.e**2,)).x.round(3))

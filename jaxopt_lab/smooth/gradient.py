@@ -37,7 +37,7 @@ class GradientDescent(_GradientRule):
 
         x <- x - learning_rate g
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.minimize(lambda x: (x - 3) ** 2, 1.0, jl.GradientDescent(0.25), gtol=0.1)
         >>> print(result.x, result.num_steps)
@@ -65,7 +65,7 @@ class Momentum(_GradientRule):
         v <- momentum v + g
         x <- x - learning_rate v
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.minimize(lambda x: (x - 3) ** 2, 1.0, jl.Momentum(0.1))
         >>> print(f"{result.x:.3f}", result.success)
@@ -89,7 +89,7 @@ class Nesterov(Momentum):
         v <- momentum v + g
         x <- x - learning_rate (g + momentum v)
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.minimize(lambda x: (x - 3) ** 2, 1.0, jl.Nesterov(0.1))
         >>> print(f"{result.x:.3f}", result.success)
@@ -111,7 +111,7 @@ class AdaGrad(_GradientRule):
         s <- s + |g|^2
         x <- x - learning_rate g / sqrt(s + eps)
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.minimize(lambda x: (x - 3) ** 2, 1.0, jl.AdaGrad(1.0))
         >>> print(f"{result.x:.3f}", result.success)
@@ -138,7 +138,7 @@ class AdaDelta(_GradientRule):
         u <- rho u + (1 - rho) d^2
         x <- x - learning_rate d
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.minimize(lambda x: (x - 3) ** 2, 1.0, jl.AdaDelta())
         >>> print(f"{result.x:.3f}", result.success)
@@ -165,7 +165,7 @@ class RMSprop(_GradientRule):
         s <- decay s + (1 - decay) |g|^2
         x <- x - learning_rate g / sqrt(s + eps)
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.minimize(lambda x: (x - 3) ** 2, 1.0, jl.RMSprop(lambda t: 0.1 * 0.99**t))
         >>> print(f"{result.x:.3f}", result.success)
@@ -192,7 +192,7 @@ class Adam(_GradientRule):
         v <- b2 v + (1 - b2) |g|^2
         x <- x - learning_rate (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t)) + eps)
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.minimize(lambda x: (x - 3) ** 2, 1.0, jl.Adam(0.1))
         >>> print(f"{result.x:.3f}", result.success)
@@ -219,7 +219,7 @@ class Nadam(Adam):
         n  = b1 m / (1 - b1^(t + 1)) + (1 - b1) g / (1 - b1^t)
         x <- x - learning_rate n / (sqrt(v / (1 - b2^t)) + eps)
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> result = jl.minimize(lambda x: (x - 3) ** 2, 1.0, jl.Nadam(0.1))
         >>> print(f"{result.x:.3f}", result.success)

@@ -42,7 +42,7 @@ class LBFGS(LineSearchSolver):
     Args:
         memory: How many steps to remember.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(jl.minimize(lambda x: jnp.sum(jnp.cosh(x - 2)), jnp.zeros(2), jl.LBFGS()).x.round(3))
         [2. 2.]

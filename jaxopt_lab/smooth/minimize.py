@@ -49,7 +49,7 @@ def optimize(
     defaults = optimality.default_tol(objective.eps), optimality.floor_tol(objective.eps)
     controls = optimality.controls(layout.dtype, defaults, tol, gtol, max_steps, history, progress)
     work = objective.function.program.work + layout.size**2
-    tiny = method.knows_distance and work <= controls.schedule.max_unoptimized_work
+    tiny = method.knows_distance and controls.schedule.is_tiny(work)
     driven = method if method.knows_distance else _Strider.of(method, objective, box, x0)
     return _solve(driven, objective, box, x0, state, controls, gtol is not None, tiny=tiny)
 

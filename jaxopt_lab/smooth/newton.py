@@ -28,7 +28,7 @@ class Newton(LineSearchSolver):
         pure: Take the undamped step `x <- x - H^-1 g` whatever H is, shortened only to avoid a NaN. It may
             diverge, or go to a saddle or a maximum.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(abs(jl.minimize(lambda x: x**4 / 4 - x**2 / 2, 0.0, jl.Newton()).x).round(3))
         1.0

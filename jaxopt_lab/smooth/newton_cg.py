@@ -33,7 +33,7 @@ class NewtonCG(LineSearchSolver):
             L the Hessian of the loss. With a convex loss it is never indefinite, which suits networks.
         max_cg_steps: The most products in one step.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(jl.minimize(lambda x: jnp.sum(jnp.cosh(x - 2)), jnp.zeros(2), jl.NewtonCG()).x.round(3))
         [2. 2.]
@@ -99,7 +99,7 @@ class TrustRegion(NewtonCG):
     Args:
         radius: The first radius. By default the first step is unlimited, and sets it.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(jl.minimize(lambda x: jnp.sum(jnp.cosh(x - 2)), jnp.zeros(2), jl.TrustRegion()).x.round(3))
         [2. 2.]

@@ -66,7 +66,7 @@ class NonlinearCG(LineSearchSolver):
         restart_every: Also restart from `-g` after this many steps.
         restart_overlap: Also restart when `|g'p| >= restart_overlap g'g`, which is Powell's test. None never does.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(jl.minimize(lambda x: jnp.sum(jnp.cosh(x - 2)), jnp.zeros(2), jl.NonlinearCG("dai-yuan")).x.round(3))
         [2. 2.]

@@ -15,7 +15,7 @@ from jaxopt_lab.core.precision import matmul
 def to_simplex(z: Any) -> Array:
     """k positive numbers that sum to 1, from k - 1 free ones: the softmax of z with a zero appended.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> print(jl.to_simplex(jl.from_simplex([0.2, 0.3, 0.5])).round(3))
         [0.2 0.3 0.5]
@@ -38,7 +38,7 @@ def to_positive_definite(z: Any) -> Array:
     The matrix is `(D L)(D L)'`. The first n numbers are the logarithms of the diagonal matrix D, and the rest fill
     the unit lower triangle L by rows. So a change of units only shifts the first n.
 
-    Example:
+    Examples:
         >>> import jaxopt_lab as jl
         >>> print(jl.to_positive_definite(jl.from_positive_definite([[4, 1], [1, 2]])).round(3))
         [[4. 1.]

@@ -36,7 +36,7 @@ class SR1(LineSearchSolver):
 
     unless r is nearly orthogonal to s. Steps and the `radius` are those of `TrustRegion`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxopt_lab as jl
         >>> print(jl.minimize(lambda x: jnp.sum(jnp.cosh(x - 2)), jnp.zeros(2), jl.SR1()).x.round(3))
         [2. 2.]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxopt_lab.core.arrays import PyTree
-from jaxopt_lab.core.dataset import add_trees, as_dataset, is_stream, num_rows
+from jaxopt_lab.core.dataset import add_trees, as_dataset, chunks_of, is_stream, num_rows
 from jaxopt_lab.core.inputs import is_traced
 from jaxopt_lab.core.staging import Fixed, Staged, call_compiled, call_staged, stage
 from jaxopt_lab.training import epochs as device
@@ -96,7 +96,7 @@ def _chunks(name: str, data: Any) -> Iterator[PyTree]:
     if not is_stream(data):
         yield data
         return
-    for chunk in data() if callable(data) else data:
+    for chunk in chunks_of(data):
         # A loader may refill its buffer while the device is still reading it.
         chunk = as_dataset(f"Each chunk of {name}", chunk)
         yield jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, chunk)

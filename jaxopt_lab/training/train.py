@@ -88,7 +88,7 @@ def train(
         progress: Show a progress bar.
         state: The `state` of an earlier result. The run goes on exactly as if it had never stopped.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxopt_lab as jl
         >>> def loss(w, batch):
         ...     return jnp.mean((w * batch["x"] - batch["y"]) ** 2)
