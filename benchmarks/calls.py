@@ -6,6 +6,7 @@ import importlib
 import statistics
 import subprocess
 import sys
+import tempfile
 
 import jax
 import numpy as np
@@ -17,7 +18,10 @@ from benchmarks.report import duration
 BATCH = 509
 WAYS = ("first", "eager", "jit", "batch", "large")
 _MODULES = {"Optimistix": "optimistix", "gmmx": "gmmx", "qpax": "qpax", "dynamax": "dynamax.hidden_markov_model"}
-_IMPORT = "import time, jax, optax; start = time.perf_counter(); import jaxopt_lab; print(time.perf_counter() - start)"
+_IMPORT = (
+    "import sys; sys.dont_write_bytecode = False; import time, jax, optax; "
+    "start = time.perf_counter(); import jaxopt_lab; print(time.perf_counter() - start)"
+)
 
 
 def warm(function, *args):
@@ -57,7 +61,10 @@ def measure(name, of_peer):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calls", description=__doc__)
     parser.add_argument("names", nargs="*", help="the calls to time; by default all")
-    imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(5)]
+    with tempfile.TemporaryDirectory() as folder:
+        # An installed package has its bytecode, which the first of these runs writes.
+        command = [sys.executable, "-X", f"pycache_prefix={folder}", "-c", _IMPORT]
+        imports = [float(subprocess.check_output(command)) for _ in range(5)]
     print(f"Importing the package after jax and optax takes {duration(statistics.median(imports))}.\n")
     print(f"| Call | Peer | First | Eager | `jit` | {BATCH} at once | Large | 10x: time | 10x: memory |")
     print("| --- " * 9 + "|")

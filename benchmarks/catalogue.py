@@ -104,7 +104,7 @@ def optimistix(call, method, f, start, **options):
         import optimistix as optx
 
         solver, args = getattr(optx, method)(TOL, TOL), data if len(data) > 1 else data[0]
-        return getattr(optx, call)(f, solver, start(data[0]), args, max_steps=5000, throw=False, **options).value
+        return getattr(optx, call)(f, solver, start(data[0]), args, throw=False, **options).value
 
     return f"Optimistix {method}", solve
 
@@ -161,7 +161,7 @@ def fit(model, start):
 
 
 def minimize(call, f, **options):
-    return lambda X, y: call(f, np.zeros(X.shape[1]), args=((X, y),), **options)
+    return lambda X, y: call(f, np.zeros(X.shape[1]), args=((X, y),), tol=TOL, **options)
 
 
 def means_of(result):
@@ -200,19 +200,20 @@ CALLS = {
     ),
     "root": Call(
         vector,
-        lambda a: jl.root(cubic, a, args=(a,)),
+        lambda a: jl.root(cubic, a, args=(a,), tol=TOL),
         (3, 211, None),
         optimistix("root_find", "Newton", cubic, as_it_is),
     ),
     "root, bracket": Call(
         vector,
-        lambda a: jl.root(scalar_cubic, bracket=(0, 2), args=(a,)),
+        lambda a: jl.root(scalar_cubic, bracket=(0, 2), args=(a,), tol=TOL),
         LONG,
         optimistix("root_find", "Bisection", scalar_cubic, lambda _: 1.0, options={"lower": 0, "upper": 2}),
     ),
+    # Our error is a hundred times the last step or more, and the peer's is that step.
     "fixed_point": Call(
         vector,
-        lambda a: jl.fixed_point(contraction, a, args=(a,)),
+        lambda a: jl.fixed_point(contraction, a, args=(a,), tol=100 * TOL),
         LONG,
         optimistix("fixed_point", "FixedPointIteration", contraction, as_it_is),
     ),
