@@ -164,6 +164,30 @@ def minimize(call, f, **options):
     return lambda X, y: call(f, np.zeros(X.shape[1]), args=((X, y),), tol=TOL, **options)
 
 
+def preconditioned(build, *options):
+    return Call(system, lambda A, b: jl.cg(A, b, preconditioner=build(A, *options)), SQUARE)
+
+
+def by_optax(optimizer, X, y):
+    def step(carry, _):
+        value, gradient = jax.value_and_grad(f)(carry[0])
+        updates, state = optimizer.update(gradient, carry[1], carry[0], value=value, grad=gradient, value_fn=f)
+        return (carry[0] + updates, state), None
+
+    f = functools.partial(loss, data=(X, y))
+    return jax.lax.scan(step, (zeros(X), optimizer.init(zeros(X))), length=2 * STEPS)[0][0]
+
+
+def interval_bound(node, a):
+    middle, target = jnp.round(jnp.mean(node)), jnp.sum(a)
+    return (jnp.clip(target, *node) - target) ** 2, middle, (middle - target) ** 2
+
+
+def interval_halves(node, middle, _):
+    children = jnp.array([[node[0], middle - 1], [middle + 1, node[1]]])
+    return children, children[:, 0] <= children[:, 1]
+
+
 def means_of(result):
     return result.x["means"]
 
@@ -179,6 +203,9 @@ BFGS = optimistix("minimise", "BFGS", loss, zeros)
 CALLS = {
     "cg": Call(system, jl.cg, SQUARE, ("jax.scipy", lambda A, b: jax.scipy.sparse.linalg.cg(A, b, tol=1e-10)[0])),
     "steepest_descent": Call(system, jl.steepest_descent, SQUARE),
+    "cg, jacobi": preconditioned(jl.jacobi),
+    "cg, block_jacobi": preconditioned(jl.block_jacobi, 2),
+    "cg, nystrom": preconditioned(jl.nystrom, 2),
     "lstsq": Call(table, jl.lstsq, ROWS, ("jax.numpy", lambda X, y: jnp.linalg.lstsq(X, y)[0])),
     "minimize": Call(table, minimize(jl.minimize, loss), ROWS, BFGS),
     "maximize": Call(table, minimize(jl.maximize, gain), ROWS, BFGS),
@@ -223,6 +250,13 @@ CALLS = {
         ROWS,
         ("optax in a scan", scanned),
     ),
+    "as_optax": Call(
+        table,
+        jax.jit(functools.partial(by_optax, jl.as_optax(jl.LBFGS()))),
+        ROWS,
+        ("optax L-BFGS", functools.partial(by_optax, optax.lbfgs())),
+        as_it_is,
+    ),
     "em.fit, mixture": Call(clusters, fit(MIXTURE, gaussians), CLUSTERS, ("gmmx", gmmx_fit), means_of, float64=False),
     "em.fit, HMM": Call(clusters, fit(CHAIN, states), CLUSTERS, ("dynamax", dynamax_fit), means_of),
     "em.fit, k-means": Call(clusters, fit(jl.em.KMeans(3), lambda m: {"means": m}), CLUSTERS, answer=means_of),
@@ -230,6 +264,9 @@ CALLS = {
         lambda rng, n: (1.0 + rng.poisson(3, (n, 7)),),
         lambda counts: jl.em.fit(jl.em.PLSA(2), counts, tol=0, max_steps=STEPS),
         (5, 2003, 20_030),
+    ),
+    "em.select": Call(
+        clusters, lambda X, _: jl.em.select(jl.em.GaussianMixture, X, [1, 2, 3]).bic, CLUSTERS, on_host=True
     ),
     "posterior": Call(
         clusters,
@@ -248,6 +285,12 @@ CALLS = {
         vector,
         lambda a: jl.linprog(-(a**2), A_ub=a[None], b_ub=[len(a) / 2], bounds=(0, 1), integrality=1),
         (3, 13, None),
+        on_host=True,
+    ),
+    "branch_and_bound": Call(
+        vector,
+        lambda a: jl.branch_and_bound(interval_bound, interval_halves, np.array([0.0, 2 * len(a)]), args=(a,)),
+        LONG,
         on_host=True,
     ),
     "svm": Call(lambda rng, n: (table(rng, n)[0], np.arange(n) % 2 == 0), jl.svm, (6, 701, 2217)),

@@ -53,7 +53,7 @@ def in_subprocess(function, *args, timeout):
     process.start()
     sender.close()
     try:
-        return receiver.recv() if receiver.poll(timeout) else {"skipped": f"no answer in {timeout:g} s"}
+        return receiver.recv() if receiver.poll(timeout) else {"skipped": f"no answer in {timeout:.3g} s"}
     except EOFError:
         return {"skipped": "crashed"}
     finally:

@@ -4,6 +4,8 @@ from benchmarks.case import OURS
 
 
 def duration(seconds):
+    if seconds < 1e-4:
+        return f"{seconds * 1e6:.3g} µs"
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 

@@ -169,8 +169,8 @@ def compiled_on_mesh(name, kind):
     return jax.device_get(compiled(*data)), exchanged(compiled)
 
 
-def eagerly_on_mesh(name, kind):
-    return jax.device_get(JOBS[name].run(*split(JOBS[name].data, mesh_of(kind, (2, 2)))))
+def eagerly_on_mesh(name, kind, shape):
+    return jax.device_get(JOBS[name].run(*split(JOBS[name].data, mesh_of(kind, shape))))
 
 
 def mapped_with_no_context(name):

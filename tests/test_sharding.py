@@ -46,7 +46,14 @@ def test_answers_equal_those_on_one_device_and_only_what_is_needed_is_exchanged(
 @kinds
 @pytest.mark.parametrize("name", ["mixture-few", "train-shuffled", "batch-cg", "batch-shared", "vmap-cg", "cg-dense"])
 def test_an_eager_call_on_a_mesh_of_two_axes_needs_no_context(on_four_devices, name, kind):
-    found = on_four_devices(on_mesh.eagerly_on_mesh, name, kind)
+    found = on_four_devices(on_mesh.eagerly_on_mesh, name, kind, (2, 2))
+    assert_trees_close(found, on_four_devices(on_mesh.on_one_device, name), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["mixture-few", "train-shuffled", "batch-cg", "vmap-minimize", "cg-dense"])
+def test_an_explicit_axis_may_have_one_device(on_four_devices, name):
+    found = on_four_devices(on_mesh.eagerly_on_mesh, name, "Explicit", (1,))
     assert_trees_close(found, on_four_devices(on_mesh.on_one_device, name), rtol=1e-9, atol=1e-9)
 
 

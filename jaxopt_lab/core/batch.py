@@ -11,8 +11,10 @@ from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, spread
 from jaxopt_lab.core.inputs import as_array, is_number_list, require_count, require_function
+from jaxopt_lab.core.placement import explicitly_split
 from jaxopt_lab.core.schedule import current_schedule
-from jaxopt_lab.core.sharding import Split, explicitly_split, map_parts, mesh_of, split_of
+from jaxopt_lab.core.sharding import map_parts, mesh_of
+from jaxopt_lab.core.splits import Split, split_of
 from jaxopt_lab.core.staging import Fixed, Staged, byte_size, call_compiled, equations, stage
 from jaxopt_lab.core.tiles import even_split
 

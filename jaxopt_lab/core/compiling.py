@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from jaxopt_lab.core.sharding import placed_by_compiler
+from jaxopt_lab.core.placement import placed_by_compiler
 
 T = TypeVar("T")
 

@@ -51,7 +51,7 @@ def rows_from(data: PyTree, start: Any, size: int) -> PyTree:
     """`slice_rows`, for data that may be split over a mesh. The compiler would gather them all to take a slice."""
     if num_parts(data, num_rows(data)) == 1:
         return slice_rows(data, start, size)
-    return take_rows(data, start + jnp.arange(size))
+    return take_rows(data, jnp.minimum(start, num_rows(data) - size) + jnp.arange(size))
 
 
 def take_rows(data: PyTree, index: Array) -> PyTree:

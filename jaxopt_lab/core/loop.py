@@ -11,10 +11,10 @@ from jax import Array, lax
 
 from jaxopt_lab.core.arrays import PyTree, pick, pytree, select, static, zeros_like
 from jaxopt_lab.core.inputs import as_real, is_traced, require_choice
+from jaxopt_lab.core.placement import on_one_mesh
 from jaxopt_lab.core.progress import ProgressBar
 from jaxopt_lab.core.result import History, Result, Status
 from jaxopt_lab.core.schedule import Schedule, current_schedule
-from jaxopt_lab.core.sharding import on_one_mesh
 
 Carry = TypeVar("Carry")
 RUNNING = -1

@@ -17,9 +17,9 @@ from jax.tree_util import Partial
 from jaxopt_lab.core.arrays import PyTree, pytree, static
 from jaxopt_lab.core.captures import is_hashable, snapshot
 from jaxopt_lab.core.inputs import as_array, is_number_list, is_traced
+from jaxopt_lab.core.placement import placed_as_traced
 from jaxopt_lab.core.precision import ASKING_SLOWS_CPU, by_platform
 from jaxopt_lab.core.schedule import current_schedule
-from jaxopt_lab.core.sharding import placed_as_traced
 
 _CACHE_SIZE = 128
 _DYNAMIC = object()

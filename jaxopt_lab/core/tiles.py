@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxopt_lab.core.arrays import PyTree, select
 from jaxopt_lab.core.kernel import as_one_kernel
 from jaxopt_lab.core.schedule import Schedule, current_schedule
-from jaxopt_lab.core.sharding import split_of
+from jaxopt_lab.core.splits import split_of
 from jaxopt_lab.core.staging import Staged, byte_size
 
 T = TypeVar("T")
@@ -47,15 +47,14 @@ def with_batching(
     @function.def_vmap
     def rule(size: int, in_batched: list[PyTree], operands: PyTree) -> tuple[PyTree, PyTree]:
         (mapped,) = in_batched
-        split = split_of(leaves_where(mapped, operands), size)
+        own, shared = (leaves_where(mapped, operands, wanted) for wanted in (True, False))
+        split = split_of(own, size)
         if split is None:
             outputs = batched(size, mapped, operands)
         elif split.mesh.are_all_axes_explicit and _holds_function(operands):
             share = split.sealed(functools.partial(batched, size // split.parts, mapped), mapped, operands)
             outputs = split.separately(share, mapped, operands)
-        elif not _holds_function(operands) and split.can_copy(
-            *(leaves_where(mapped, operands, m) for m in (False, True))
-        ):
+        elif not _holds_function(operands) and split.can_copy(shared, own):
             share = functools.partial(on_device or batched, size // split.parts, mapped)
             outputs = split.separately(share, mapped, operands)
         else:

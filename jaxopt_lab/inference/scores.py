@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxopt_lab.core.arrays import Layout, PyTree, pytree
 from jaxopt_lab.core.dataset import num_rows, slice_rows, sum_over_batches
+from jaxopt_lab.core.placement import placed_by_compiler
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule, current_schedule
-from jaxopt_lab.core.sharding import num_parts, placed_by_compiler, sum_parts
+from jaxopt_lab.core.sharding import num_parts, sum_parts
 from jaxopt_lab.core.staging import byte_size, hold_functions, stage
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.smooth.newton import downhill_step

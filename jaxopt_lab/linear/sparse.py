@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import UNCHECKED, pytree, static
 from jaxopt_lab.core.entries import Entries, is_sparse, read_entries
 from jaxopt_lab.core.inputs import as_array, as_float, is_traced, require_finite
-from jaxopt_lab.core.sharding import placed_by_compiler, whole_beside
+from jaxopt_lab.core.placement import placed_by_compiler
+from jaxopt_lab.core.sharding import whole_beside
 
 # A band or a slot is stored whole if at least this share of it is used, which bounds the padding.
 _LEAST_FILL = 1 / 3

@@ -21,7 +21,7 @@ from jaxopt_lab.core.inputs import (
     restored,
 )
 from jaxopt_lab.core.loop import as_limit, non_negative
-from jaxopt_lab.core.sharding import placed_by_compiler
+from jaxopt_lab.core.placement import placed_by_compiler
 from jaxopt_lab.core.staging import Fixed, call_compiled
 from jaxopt_lab.smooth.bounds import Box
 from jaxopt_lab.smooth.frozen import Partition
