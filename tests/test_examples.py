@@ -55,7 +55,7 @@ def on_host(tree):
 def test_every_example_is_tested_and_listed():
     tests, page = Path(__file__).read_text(), (ROOT / "docs" / "examples.md").read_text()
     for path in ROOT.glob("examples/*.py"):
-        assert f'run("{path.stem}"' in tests and f"(../examples/{path.name})" in page
+        assert f'run("{path.stem}"' in tests and f"`examples/{path.name}`" in page
 
 
 def test_quickstart(run):

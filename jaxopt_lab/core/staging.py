@@ -23,10 +23,9 @@ from jaxopt_lab.core.schedule import current_schedule
 
 _CACHE_SIZE = 128
 _DYNAMIC = object()
-_UNTRACEABLE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
+_HOW_TO_TRACE = (
+    "jaxopt_lab traces your function. Write it with jax.numpy in place of numpy, math and float(), and with jnp.where "
+    "in place of if. An integer that sets a shape must be closed over, and not passed in args."
 )
 
 
@@ -133,12 +132,9 @@ def stage(f: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = (), *, preci
     if entry is None or any(surroundings.get(path) != token for path, token in entry[2].items()):
         try:
             program, constants = _trace(flat, x_leaves + operands, precise)
-        except _UNTRACEABLE as error:
-            raise TypeError(
-                "The function needs the value of an array that JAX is tracing, at the line shown above. Write it "
-                "with jax.numpy in place of numpy, math and float(), and with jnp.where in place of if. An integer "
-                "that sets a shape must be closed over, and not passed in args."
-            ) from error
+        except jax.errors.JAXTypeError as error:
+            error.add_note(_HOW_TO_TRACE)
+            raise
         # What tracing itself changed, such as a counter of calls, is not an input.
         read = {path: token for path, token in _surroundings(roots).items() if surroundings.get(path) == token}
         entry = (program, constants, read)
