@@ -21,12 +21,14 @@ SIZES = {
 
 def make(count, n, shared):
     rng = np.random.default_rng(0)
-    matrices = 1 if shared else count
+    # Making a GPU's worth of matrices would take the host longer than the whole benchmark, so there they repeat.
+    matrices = 1 if shared else min(count, 2**25 // n**2)
     rotations = np.linalg.qr(rng.standard_normal((matrices, n, n), np.float32))[0]
     spectra = (10 ** rng.uniform(1, 3, (matrices, 1, 1))) ** np.linspace(0, 1, n)
     A = (rotations * spectra.astype(np.float32)) @ rotations.mT
     A = (A + A.mT) / 2
-    return jnp.asarray(A[0] if shared else A), jnp.asarray(rng.standard_normal((count, n), np.float32))
+    A = A[0] if shared else A[np.arange(count) % matrices]
+    return jnp.asarray(A), jnp.asarray(rng.standard_normal((count, n), np.float32))
 
 
 def batched(solve, problem):

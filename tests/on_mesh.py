@@ -104,8 +104,9 @@ JOBS = {
     "mixture-gaps": Job(fit(MIXTURE, restarts=1, missing=True), (GAPS,), WITNESSES),
     "mixture-few": Job(fit(MIXTURE, restarts=1), (FEW,), WITNESSES),
     "mixture-posterior": Job(lambda x: MIXTURE.posterior(MIXED, x), (ROWS,), D),
+    # The statistics, their tangents and their cotangents.
     "mixture-derivative": Job(
-        jax.grad(lambda x: jl.em.fit(MIXTURE, x, init=MIXED).x["means"][0, 0]), (FEW,), WITNESSES
+        jax.grad(lambda x: jl.em.fit(MIXTURE, x, init=MIXED).x["means"][0, 0]), (FEW,), 3 * STATISTICS
     ),
     "kmeans": Job(lambda x: (outcome(r := jl.em.fit(KMEANS, x)), r.labels), (ROWS,), RESTARTS * STATISTICS),
     "kmeans-empty": Job(fit(KMEANS, init={"means": CENTRES * [[1], [1], [99]]}), (ROWS, WEIGHTS), WITNESSES),

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_lab.core.arrays import UNCHECKED, pytree, static
+from jaxopt_lab.core.compiling import jit_by_type
 from jaxopt_lab.core.entries import Entries, is_sparse, read_entries
 from jaxopt_lab.core.inputs import as_array, as_float, is_traced, require_finite
-from jaxopt_lab.core.placement import placed_by_compiler
 from jaxopt_lab.core.sharding import whole_beside
 
 # A band or a slot is stored whole if at least this share of it is used, which bounds the padding.
@@ -123,7 +123,7 @@ def as_matrix(name: str, matrix: Any) -> Any:
     return SparseMatrix(stored, indices[0], indices[1], indices[2], places, plan.offsets, shape)
 
 
-@placed_by_compiler
+@functools.partial(jit_by_type, static_argnums=2)
 def _scattered(values: Any, places: Any, size: int) -> Array:
     return jnp.zeros(size, values.dtype).at[places].add(values, mode="drop")
 
