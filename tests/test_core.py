@@ -110,7 +110,7 @@ class Model:
 
 def test_a_function_is_traced_again_when_what_it_reads_has_changed(monkeypatch):
     model, settings, array, target = Model(), {"target": 0.0}, np.zeros(1), 0.0
-    frame = pd.DataFrame({"target": [0.0]})
+    frame = pd.DataFrame({"target": [0.0], "name": ["a"]})
     functions = [
         lambda x: jnp.sum((x - array) ** 2),
         lambda x: (x - frame["target"].iloc[0]) ** 2,

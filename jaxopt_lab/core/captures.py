@@ -78,8 +78,10 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from value.items()
     elif isinstance(value, list | tuple):
         yield from enumerate(value)
-    elif type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "to_numpy"):
-        yield "values", value.to_numpy()
+    elif type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "iloc"):
+        # Mixed columns would come as new objects each time, whose addresses say nothing.
+        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
+        yield from enumerate(column.to_numpy() for column in columns if column.dtype.kind != "O")
     elif not isinstance(value, types.ModuleType | type) and _holds_settings(value.__class__):
         yield from getattr(value, "__dict__", {}).items()
         yield from (((name,), f) for name, f in vars(type(value)).items() if inspect.isfunction(f))
