@@ -63,3 +63,16 @@ def by_first_mean(params):
 
 def central_difference(f, x, h=1e-5):
     return jax.tree.map(lambda up, down: (up - down) / (2 * h), f(x + h), f(x - h))
+
+
+def on_gpu_and_cpu(compute):
+    """What `compute()` gives on each, which must be where it ran."""
+    if jax.default_backend() != "gpu":
+        pytest.skip("there is no GPU")
+    answers = []
+    for platform in ("gpu", "cpu"):
+        with jax.default_device(jax.devices(platform)[0]):
+            answer = compute()
+        assert {device.platform for leaf in jax.tree.leaves(answer) for device in leaf.devices()} == {platform}
+        answers.append(jax.device_get(answer))
+    return answers

@@ -15,7 +15,7 @@ import scipy.optimize
 import scipy.sparse
 import scipy.special
 import scipy.stats
-from helpers import assert_close, assert_trees_close, central_difference, spd
+from helpers import assert_close, assert_trees_close, central_difference, on_gpu_and_cpu, spd
 
 import jaxopt_lab as jl
 
@@ -581,15 +581,11 @@ def test_a_bad_option_is_named(method, options, error):
 
 @pytest.mark.gpu
 def test_gpu_and_cpu_agree(method, dtype):
-    if jax.default_backend() != "gpu":
-        pytest.skip("there is no GPU")
-    answers = []
-    for platform in ("gpu", "cpu"):
-        with jax.default_device(jax.devices(platform)[0]):
-            ts = jnp.linspace(1.0, 1.5, 300)
-            slopes = jax.vmap(jax.grad(lambda t: total(method.solve(t))))(ts)
-            results = jax.vmap(method.solve)(ts).check()
-        assert {device.platform for device in results.value.devices()} == {platform}
-        answers.append(on_host((results.x, results.value, slopes)))
+    def compute():
+        ts = jnp.linspace(1.0, 1.5, 300)
+        results = jax.vmap(method.solve)(ts).check()
+        return results.x, results.value, jax.vmap(jax.grad(lambda t: total(method.solve(t))))(ts)
+
+    answers = on_host(on_gpu_and_cpu(compute))
     tolerance = 5e-3 if dtype is np.float32 else 1e-5
     assert_trees_close(*answers, rtol=tolerance, atol=tolerance)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_trees_close, spd
+from helpers import assert_trees_close, on_gpu_and_cpu, spd
 from test_contract import KINDS, METHODS
 
 import jaxopt_lab as jl
@@ -151,12 +151,7 @@ def test_em_makes_no_array_of_rows_by_components(model):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CALLS | HOST_CALLS)
 def test_gpu_and_cpu_agree(name, x64):
-    if jax.default_backend() != "gpu":
-        pytest.skip("there is no GPU")
-    answers = []
-    for platform in ("gpu", "cpu"):
-        with jax.default_device(jax.devices(platform)[0]):
-            answer = jl.batch(CALLS[name])(jnp.linspace(1, 1.25, 50)) if name in CALLS else HOST_CALLS[name](1.25)
-        assert {device.platform for leaf in jax.tree.leaves(answer) for device in leaf.devices()} == {platform}
-        answers.append(jax.device_get(answer))
+    answers = on_gpu_and_cpu(
+        lambda: jl.batch(CALLS[name])(jnp.linspace(1, 1.25, 50)) if name in CALLS else HOST_CALLS[name](1.25)
+    )
     assert_trees_close(*answers, rtol=1e-4, atol=1e-5)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, assert_trees_close, name_of
+from helpers import assert_close, assert_trees_close, name_of, on_gpu_and_cpu
 
 import jaxopt_lab as jl
 from benchmarks import landscapes
@@ -210,10 +210,5 @@ def test_it_clearly_beats_random_search_in_a_box(solver):
 @pytest.mark.gpu
 @each(ALL, 0)
 def test_gpu_and_cpu_agree(solver, x64):
-    if jax.default_backend() != "gpu":
-        pytest.skip("there is no GPU")
-    answers = []
-    for platform in ("gpu", "cpu"):
-        with jax.default_device(jax.devices(platform)[0]):
-            answers.append(np.asarray(jax.vmap(lambda centre: run(solver, centre).x)(jnp.arange(3.0))))
+    answers = on_gpu_and_cpu(lambda: jax.vmap(lambda centre: run(solver, centre).x)(jnp.arange(3.0)))
     assert_close(*answers, atol=1e-3)

@@ -86,6 +86,16 @@ def spread(prefix: PyTree, tree: PyTree, is_leaf: Callable[[Any], bool] | None =
     return pairs
 
 
+def arrays_in(tree: T) -> tuple[dict[int, Array], Callable[[dict[int, Array]], T]]:
+    """The JAX arrays among the leaves, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+
+    def rebuild(arrays: dict[int, Array]) -> T:
+        return jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    return {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}, rebuild
+
+
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     def cast(leaf: Any, like: Any) -> Array:
         return jnp.asarray(leaf, like.dtype) if jnp.issubdtype(like.dtype, jnp.number) else leaf

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import PyTree, spread
+from jaxopt_lab.core.arrays import PyTree, arrays_in, spread
 from jaxopt_lab.core.inputs import as_array, is_number_list, require_count, require_function
 from jaxopt_lab.core.placement import explicitly_split
 from jaxopt_lab.core.schedule import current_schedule
@@ -78,12 +78,10 @@ def _in_chunks(arrays: list[Any], axes: list[int], call: tuple[Any, ...], chunk_
 def _on_mesh(arrays: list[Array], call: tuple[Any, ...], options: Fixed) -> PyTree:
     """Each device works through its own problems, and waits for the others only if `fn` itself spans the mesh."""
     (split, chunk_size), axes = options.value, [0] * len(arrays)
-    leaves, structure = jax.tree.flatten(call)
-    shared = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
+    shared, rebuild = arrays_in(call)
 
     def in_chunks(operands: tuple[list[Array], dict[int, Array]]) -> PyTree:
-        call = jax.tree.unflatten(structure, [operands[1].get(i, leaf) for i, leaf in enumerate(leaves)])
-        return _in_chunks(operands[0], axes, call, chunk_size)
+        return _in_chunks(operands[0], axes, rebuild(operands[1]), chunk_size)
 
     if split and _runs_alone(_staged(arrays, axes, call)[0], split, arrays):
         return split.separately(in_chunks, ([True] * len(arrays), dict.fromkeys(shared, False)), (arrays, shared))

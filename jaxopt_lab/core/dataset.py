@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_lab.core.arrays import UNCHECKED, PyTree, pick, zeros_like
+from jaxopt_lab.core.arrays import UNCHECKED, PyTree, zeros_like
 from jaxopt_lab.core.inputs import as_array, is_number_list
-from jaxopt_lab.core.sharding import in_parts, joined, num_parts
+from jaxopt_lab.core.sharding import in_parts, joined, num_parts, of_owners
 
 
 def as_arrays(name: str, tree: PyTree) -> PyTree:
@@ -63,9 +63,7 @@ def take_rows(data: PyTree, index: Array) -> PyTree:
     owner, place = jnp.divmod(index, rows // parts)
 
     def take(leaf: Array) -> Array:
-        offered = leaf.at[:, place].get(**UNCHECKED)
-        owned = jnp.expand_dims(owner == jnp.arange(parts)[:, None], range(2, leaf.ndim))
-        taken = jnp.sum(pick(owned, offered, np.zeros((), leaf.dtype)), axis=0, dtype=leaf.dtype)
+        taken = of_owners(leaf.at[:, place].get(**UNCHECKED), owner)
         if len(index) % parts:
             return taken
         # The compiler splits both sides of a choice alike.

@@ -8,7 +8,7 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.arrays import PyTree, arrays_in
 from jaxopt_lab.core.sharding import mesh_of
 
 T = TypeVar("T")
@@ -36,8 +36,7 @@ def placed_by_compiler(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(function)
     def placed(*args: Any, **named: Any) -> T:
-        leaves, structure = jax.tree.flatten(args)
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
+        arrays, rebuild = arrays_in(args)
         split, mesh = explicitly_split(arrays), mesh_of(arrays)
         if mesh is None or not mesh.explicit_axes:
             return function(*args, **named)
@@ -48,9 +47,7 @@ def placed_by_compiler(function: Callable[..., T]) -> Callable[..., T]:
 
         @jax.jit  # so that it is traced once
         def of_arrays(arrays: dict[int, Array]) -> T:
-            return function(
-                *jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]), **named
-            )
+            return function(*rebuild(arrays), **named)
 
         def sharding_of(output: Array) -> NamedSharding:
             specs = [kind.sharding.spec for kind in split if kind.shape == output.shape]

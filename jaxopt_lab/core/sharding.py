@@ -10,10 +10,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxopt_lab.core.arrays import PyTree
+from jaxopt_lab.core.arrays import PyTree, pick
 
 T = TypeVar("T")
 
@@ -53,6 +55,12 @@ def sum_parts(function: Callable[..., T], parts: int, *trees: PyTree) -> T:
     if parts == 1:
         return function(*trees)
     return jax.tree.map(lambda leaf: leaf.sum(0, leaf.dtype), jax.vmap(function)(*in_parts(trees, parts)))
+
+
+def of_owners(offers: Array, owners: Array) -> Array:
+    """`offers[owners[i], i]` for each i, from offers (parts, i, ...) that lie on different devices."""
+    owned = jnp.expand_dims(owners == jnp.arange(len(offers))[:, None], range(2, offers.ndim))
+    return jnp.sum(pick(owned, offers, np.zeros((), offers.dtype)), axis=0, dtype=offers.dtype)
 
 
 def whole_beside(other: Array, array: Array) -> Array:

@@ -15,14 +15,14 @@ from jaxopt_lab.core.implicit import constant
 from jaxopt_lab.core.inputs import require_count
 from jaxopt_lab.core.precision import einsum
 from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.core.sharding import in_parts, map_parts, num_parts, sum_parts
+from jaxopt_lab.core.sharding import in_parts, map_parts, num_parts, of_owners, sum_parts
 from jaxopt_lab.core.tiles import when
 from jaxopt_lab.em import nearest, seeding, tracking
 from jaxopt_lab.em.data import Data
 from jaxopt_lab.em.frame import Frame, Summary, summarize
 from jaxopt_lab.em.model import Arranged, Model, Step
 from jaxopt_lab.em.priors import Normal, Prior
-from jaxopt_lab.em.rows import Picks, Rows, best_in_buckets, better, filled, no_picks, of_owners, sum_chunks
+from jaxopt_lab.em.rows import Picks, Rows, best_in_buckets, better, filled, no_picks, sum_chunks
 from jaxopt_lab.em.terms import Params, Shapes
 
 # Beyond this product of rows, columns and centres, the default is one start.

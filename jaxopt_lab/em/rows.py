@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxopt_lab.core.arrays import PyTree, pick, zeros_like
 from jaxopt_lab.core.dataset import add_trees, num_rows, rows_from
 from jaxopt_lab.core.schedule import Schedule
-from jaxopt_lab.core.sharding import in_parts, map_parts, num_parts, sum_parts
+from jaxopt_lab.core.sharding import in_parts, map_parts, num_parts, of_owners, sum_parts
 from jaxopt_lab.core.tiles import even_split
 
 _MIN_CHUNK_ROWS = 256
@@ -123,11 +123,6 @@ def no_picks(count: int, columns: int, dtype: Any) -> Picks:
 def better(a: Picks, b: Picks) -> Picks:
     wins = b.priority > a.priority
     return Picks(pick(wins, b.priority, a.priority), pick(wins[..., None], b.rows, a.rows))
-
-
-def of_owners(offers: Array, owners: Array) -> Array:
-    """`offers[owners[i], i]` for each i, from offers (parts, i, ...) that lie on different devices."""
-    return jnp.sum(pick((owners == jnp.arange(len(offers))[:, None])[..., None], offers, 0), axis=0)
 
 
 def best_in_buckets(x: Array, priority: Array, bucket: Array, count: int) -> Picks:
